@@ -1,0 +1,27 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+
+.PHONY: demo test lint
+
+demo: .venv/demo.stamp
+	$(BIN)/python examples/demo.py $(ARGS)
+
+test: .venv/dev.stamp
+	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/torch.stamp:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q "$(TORCH)"
+	touch $@
+
+# The stem names an extra of pyproject.toml.
+.venv/%.stamp: .venv/torch.stamp $(NATIVE)
+	$(BIN)/pip install -q -e ".[$*]"
+	touch $@

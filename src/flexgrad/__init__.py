@@ -1,0 +1,1 @@
+"""PyTorch tensors whose storage, gradient and shape are independent."""
