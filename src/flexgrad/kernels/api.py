@@ -1,0 +1,112 @@
+"""The kernels' signatures and contracts."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from .dispatch import define
+
+_WORDS = "Tensor words, SymInt length"
+_TARGET = "Tensor(a!) words, SymInt length"
+_VIEW = "SymInt[] shape, SymInt[] strides, SymInt offset"
+
+_pack = define("pack(Tensor x) -> Tensor")
+_pack_signs = define("pack_signs(Tensor x) -> Tensor")
+_pack_signs_clipped = define("pack_signs_clipped(Tensor x) -> (Tensor, Tensor)")
+_unpack = define(f"unpack({_WORDS}, ScalarType dtype, int off) -> Tensor")
+_scale = define("scale(Tensor x, Tensor words, float off, float on) -> Tensor")
+_popcount = define(f"popcount({_WORDS}) -> Tensor")
+_shift = define(f"shift({_WORDS}, SymInt count, bool wrap) -> Tensor")
+_gather = define(f"gather({_WORDS}, {_VIEW}) -> Tensor")
+_scatter = define(f"scatter_({_TARGET}, {_VIEW}, Tensor source) -> ()")
+_packed_matmul = define(
+    "packed_matmul(Tensor a, Tensor b, SymInt length, int a_off, int b_off, ScalarType dtype)"
+    " -> Tensor"
+)
+_float_matmul = define(f"float_matmul(Tensor x, {_WORDS}, int off, bool transposed) -> Tensor")
+_bop_step = define(
+    f"bop_step_({_TARGET}, Tensor(b!) moment, Tensor grad, float lr, float threshold) -> ()"
+)
+
+
+def kernel_path() -> str:
+    """Name the instruction set of the CPU kernels: "avx512", "avx2", "neon" or "portable"."""
+    return "portable"
+
+
+def pack(x: Tensor) -> Tensor:
+    """Pack a bool tensor along its last dim."""
+    return _pack(x)
+
+
+def pack_signs(x: Tensor) -> Tensor:
+    """Pack `x >= 0`, which is false for NaN and true for -0.0."""
+    return _pack_signs(x)
+
+
+def pack_signs_clipped(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Pack `x >= 0` and `abs(x) <= 1` in one pass."""
+    return _pack_signs_clipped(x)
+
+
+def unpack(words: Tensor, length: int, dtype: torch.dtype, off: int) -> Tensor:
+    """Return the values, of shape (..., length). As bools they are the bits, whatever `off` is."""
+    return _unpack(words, length, dtype, off)
+
+
+def scale(x: Tensor, words: Tensor, off: float, on: float) -> Tensor:
+    """Return `x * (on if bit else off)`. Leading dims broadcast; NaN and inf stay non-finite."""
+    return _scale(x, words, off, on)
+
+
+def popcount(words: Tensor, length: int) -> Tensor:
+    """Count each row's set bits, as int64."""
+    return _popcount(words, length)
+
+
+def shift(words: Tensor, length: int, count: int, wrap: bool) -> Tensor:
+    """Move bit i of each row to i + count, filling with zeros, or rotating if `wrap`."""
+    count = count % max(length, 1) if wrap else max(-length, min(count, length))
+    return _shift(words, length, count, wrap)
+
+
+def gather(
+    words: Tensor, length: int, shape: Sequence[int], strides: Sequence[int], offset: int
+) -> Tensor:
+    """Copy out an `as_strided` view of all rows' bits, laid end to end without their padding."""
+    return _gather(words, length, shape, strides, offset)
+
+
+def scatter_(
+    words: Tensor,
+    length: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    source: Tensor,
+) -> None:
+    """Write the words `source` to the view that `gather` would read. They may overlap `words`."""
+    _scatter(words, length, shape, strides, offset, source)
+    increment_version(words)
+
+
+def packed_matmul(
+    a: Tensor, b: Tensor, length: int, a_off: int, b_off: int, dtype: torch.dtype
+) -> Tensor:
+    """Return `a @ b.mT` for words (..., M, W) and (..., N, W): exact, rounded once to `dtype`."""
+    return _packed_matmul(a, b, length, a_off, b_off, dtype)
+
+
+def float_matmul(x: Tensor, words: Tensor, length: int, off: int, transposed: bool) -> Tensor:
+    """Return `x @ bits`, or `x @ bits.mT` if `transposed`, in `x`'s dtype."""
+    return _float_matmul(x, words, length, off, transposed)
+
+
+def bop_step_(
+    words: Tensor, length: int, moment: Tensor, grad: Tensor, lr: float, threshold: float
+) -> None:
+    """Set `moment = (1 - lr) * moment + lr * grad`, and flip where `moment * w > threshold`."""
+    _bop_step(words, length, moment, grad, lr, threshold)
+    increment_version((words, moment))

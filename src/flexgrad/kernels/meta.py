@@ -1,0 +1,180 @@
+"""Each op's checks and its uninitialised output, shared by every back end and by fake tensors."""
+
+from collections.abc import Sequence
+from math import prod
+
+import torch
+from torch import Tensor
+
+
+def pack(x: Tensor) -> Tensor:
+    if x.dtype != torch.bool:
+        raise TypeError(f"pack expects a bool tensor, got {x.dtype}. Compare first, as in x != 0.")
+    return _new_words(x, x.shape)
+
+
+def pack_signs(x: Tensor) -> Tensor:
+    if x.is_complex():
+        raise TypeError(f"Signs need real values, got {x.dtype}. Take x.real first.")
+    return _new_words(x, x.shape)
+
+
+def pack_signs_clipped(x: Tensor) -> tuple[Tensor, Tensor]:
+    words = pack_signs(x)
+    return words, torch.empty_like(words)
+
+
+def unpack(words: Tensor, length: int, dtype: torch.dtype, off: int) -> Tensor:
+    rows = _rows("words", words, length)
+    _check_off("off", off)
+    if off and not dtype.is_signed and dtype != torch.bool:
+        raise TypeError(f"{dtype} cannot hold -1. Unpack signs to a signed dtype.")
+    return words.new_empty((*rows, length), dtype=dtype)
+
+
+def scale(x: Tensor, words: Tensor, off: float, on: float) -> Tensor:
+    _check_float("x", x, dims=1)
+    _check_device("x", x, "words", words)
+    shape = x.shape
+    rows = _rows("words", words, shape[-1])
+    if rows != shape[:-1]:
+        shape = torch.broadcast_shapes(shape, (*rows, 1))
+    return x.new_empty(shape)
+
+
+def popcount(words: Tensor, length: int) -> Tensor:
+    return words.new_empty(_rows("words", words, length), dtype=torch.int64)
+
+
+def shift(words: Tensor, length: int, count: int, wrap: bool) -> Tensor:
+    return _new_words(words, (*_rows("words", words, length), length))
+
+
+def gather(
+    words: Tensor, length: int, shape: Sequence[int], strides: Sequence[int], offset: int
+) -> Tensor:
+    _check_view(prod(_rows("words", words, length)) * length, shape, strides, offset)
+    return _new_words(words, shape)
+
+
+def scatter_(
+    words: Tensor,
+    length: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    source: Tensor,
+) -> None:
+    _check_view(prod(_rows("words", words, length)) * length, shape, strides, offset)
+    _check_shape("The rows of source", _rows("source", source, shape[-1]), shape[:-1])
+    _check_device("words", words, "source", source)
+    _check_writable("words", words)
+
+
+def packed_matmul(
+    a: Tensor, b: Tensor, length: int, a_off: int, b_off: int, dtype: torch.dtype
+) -> Tensor:
+    a_rows, b_rows = _rows("a", a, length, dims=2), _rows("b", b, length, dims=2)
+    _check_shape("The leading dims of b", b_rows[:-1], a_rows[:-1])
+    _check_device("a", a, "b", b)
+    _check_off("a_off", a_off)
+    _check_off("b_off", b_off)
+    return a.new_empty((*a_rows, b_rows[-1]), dtype=dtype)
+
+
+def float_matmul(x: Tensor, words: Tensor, length: int, off: int, transposed: bool) -> Tensor:
+    _check_float("x", x, dims=2)
+    rows, shape = _rows("words", words, length, dims=2), x.shape
+    depth, columns = (length, rows[-1]) if transposed else (rows[-1], length)
+    if shape[-1] != depth:
+        raise ValueError(
+            f"Cannot multiply x of shape {tuple(shape)} by bits of shape {(depth, columns)}: "
+            f"x needs {depth} columns."
+        )
+    _check_shape("The leading dims of words", rows[:-1], shape[:-2])
+    _check_device("x", x, "words", words)
+    _check_off("off", off)
+    return x.new_empty((*shape[:-1], columns))
+
+
+def bop_step_(
+    words: Tensor, length: int, moment: Tensor, grad: Tensor, lr: float, threshold: float
+) -> None:
+    shape = (*_rows("words", words, length), length)
+    for name, tensor in (("moment", moment), ("grad", grad)):
+        _check_float(name, tensor, dims=1)
+        _check_shape(name, tensor.shape, shape)
+        _check_device("words", words, name, tensor)
+    _check_writable("words", words)
+    _check_writable("moment", moment)
+
+
+def _new_words(like: Tensor, shape: Sequence[int]) -> Tensor:
+    if not shape:
+        raise ValueError("Bits are packed along the last dim, and a 0-dim tensor has none.")
+    return like.new_empty((*shape[:-1], (shape[-1] + 31) // 32), dtype=torch.int32)
+
+
+def _rows(name: str, words: Tensor, length: int, dims: int = 1) -> Sequence[int]:
+    """Return the leading dims of `words`, whose rows must hold `length` bits."""
+    shape = words.shape
+    if len(shape) < dims:
+        raise ValueError(f"{name} needs at least {dims} dims, got shape {tuple(shape)}.")
+    capacity = shape[-1] * words.itemsize * 8
+    if not 0 <= length <= capacity:
+        raise ValueError(
+            f"length must be between 0 and {capacity}, the bits in a row of {name} "
+            f"({shape[-1]} of {words.dtype}), got {length}."
+        )
+    return shape[:-1]
+
+
+def _check_float(name: str, x: Tensor, dims: int) -> None:
+    if not x.is_floating_point():
+        raise TypeError(f"{name} must have a floating-point dtype, got {x.dtype}.")
+    if x.dim() < dims:
+        raise ValueError(f"{name} needs at least {dims} dims, got shape {tuple(x.shape)}.")
+
+
+def _check_shape(name: str, shape: Sequence[int], expected: Sequence[int]) -> None:
+    if tuple(shape) != tuple(expected):
+        raise ValueError(f"{name} must have shape {tuple(expected)}, got {tuple(shape)}.")
+
+
+def _check_device(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
+    if x.device != other.device:
+        raise RuntimeError(
+            f"{name} is on {x.device} and {other_name} is on {other.device}. "
+            "Move them to the same device."
+        )
+
+
+def _check_off(name: str, off: int) -> None:
+    if off not in (-1, 0):
+        raise ValueError(f"{name} must be -1 (signs) or 0 (bits), got {off}.")
+
+
+def _check_writable(name: str, x: Tensor) -> None:
+    strides = x.stride()
+    if (
+        0 in strides
+        and x.numel()
+        and any(n > 1 and not s for n, s in zip(x.shape, strides, strict=True))
+    ):
+        raise RuntimeError(
+            f"Cannot write to {name}: it is expanded, so its entries share memory. Clone it first."
+        )
+
+
+def _check_view(bits: int, shape: Sequence[int], strides: Sequence[int], offset: int) -> None:
+    if not shape or len(shape) != len(strides) or min(*shape, *strides, offset) < 0:
+        raise ValueError(
+            "A view needs at least one dim, one stride per dim and no negative number, got "
+            f"shape {tuple(shape)}, strides {tuple(strides)} and offset {offset}."
+        )
+    last = offset + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
+    if last >= bits and 0 not in shape:
+        raise IndexError(
+            f"A view of shape {tuple(shape)}, strides {tuple(strides)} and offset {offset} "
+            f"reaches bit {last}, but words hold only {bits} bits."
+        )

@@ -1,0 +1,170 @@
+"""The back end in plain torch ops, for any device and dtype. It fills what `meta` allocated."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# A product unpacks about this many bits at a time.
+BLOCK = 1 << 20
+
+
+def pack(out: Tensor, x: Tensor) -> None:
+    _bytes(out).copy_(_to_bytes(x, out.shape[-1] * 4).view(*out.shape, 4))
+
+
+def pack_signs(out: Tensor, x: Tensor) -> None:
+    pack(out, _comparable(x) >= 0)
+
+
+def pack_signs_clipped(out: tuple[Tensor, Tensor], x: Tensor) -> None:
+    x = _comparable(x)
+    pack(out[0], x >= 0)
+    pack(out[1], (x >= -1) & (x <= 1))
+
+
+def unpack(out: Tensor, words: Tensor, length: int, dtype: torch.dtype, off: int) -> None:
+    out.copy_(_values(words, length, 0 if dtype == torch.bool else off))
+
+
+def scale(out: Tensor, x: Tensor, words: Tensor, off: float, on: float) -> None:
+    x = x.to(_wide(x.dtype))
+    out.copy_(torch.where(_bools(words, x.shape[-1]), x * on, x * off))
+
+
+def popcount(out: Tensor, words: Tensor, length: int) -> None:
+    out.copy_(_bools(words, length).sum(-1))
+
+
+def shift(out: Tensor, words: Tensor, length: int, count: int, wrap: bool) -> None:
+    bits = _bools(words, length).roll(count, -1)
+    if not wrap:
+        bits[..., slice(count) if count >= 0 else slice(count, None)] = False
+    pack(out, bits)
+
+
+def gather(
+    out: Tensor,
+    words: Tensor,
+    length: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+) -> None:
+    if out.numel():
+        rows, offset = _rows_in_view(words, length, shape, strides, offset)
+        bits = _bools(_bytes(words).flatten(-2).reshape(-1, _width(words))[rows], length)
+        pack(out, bits.contiguous().as_strided(shape, strides, offset))
+
+
+def scatter_(
+    words: Tensor,
+    length: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    source: Tensor,
+) -> None:
+    if prod(shape):
+        bits = _bools(words, length).contiguous()
+        index = torch.tensor(offset, device=words.device)
+        for size, stride in zip(shape, strides, strict=True):
+            index = index[..., None] + torch.arange(size, device=words.device) * stride
+        bits.view(-1)[index] = _bools(source, shape[-1])
+        _flip(words, bits ^ _bools(words, length))
+
+
+def packed_matmul(
+    out: Tensor, a: Tensor, b: Tensor, length: int, a_off: int, b_off: int, dtype: torch.dtype
+) -> None:
+    # TF32 and bfloat16 hold 0 and ±1 exactly, so only autocast could spoil these sums.
+    exact = torch.float32 if length <= 1 << 24 else torch.float64
+    with torch.autocast(out.device.type, enabled=False):
+        for rows in _blocks(a, length):
+            left = _values(a[..., rows, :], length, a_off).to(exact)
+            for columns in _blocks(b, length):
+                right = _values(b[..., columns, :], length, b_off).to(exact)
+                out[..., rows, columns] = left @ right.mT
+
+
+def float_matmul(
+    out: Tensor, x: Tensor, words: Tensor, length: int, off: int, transposed: bool
+) -> None:
+    # Neither autocast nor TF32 touches float64, which every device but MPS has.
+    x = x.to(torch.float32 if x.is_mps else torch.float64)
+    total = x.new_zeros(out.shape)
+    with torch.autocast(out.device.type, enabled=False):
+        for rows in _blocks(words, length):
+            block = _values(words[..., rows, :], length, off).to(x.dtype)
+            if transposed:
+                total[..., rows] = x @ block.mT
+            else:
+                total += x[..., rows] @ block
+    out.copy_(total)
+
+
+def bop_step_(
+    words: Tensor, length: int, moment: Tensor, grad: Tensor, lr: float, threshold: float
+) -> None:
+    wide = _wide(moment.dtype)
+    updated = moment.to(wide) * (1 - lr) + grad.to(wide) * lr
+    _flip(words, updated * _values(words, length, -1) > threshold)
+    moment.copy_(updated)
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype == torch.float64 else torch.float32
+
+
+def _comparable(x: Tensor) -> Tensor:
+    """Widen the dtypes that have no comparisons, or that cannot hold -1."""
+    return x if x.dtype.is_signed and x.itemsize > 1 else x.float()
+
+
+def _width(words: Tensor) -> int:
+    return words.shape[-1] * words.itemsize
+
+
+def _bytes(words: Tensor) -> Tensor:
+    """View words of any strides as (..., W, itemsize) bytes."""
+    return words.unsqueeze(-1).view(torch.uint8)
+
+
+def _places(like: Tensor) -> Tensor:
+    return torch.arange(8, dtype=torch.uint8, device=like.device)
+
+
+def _to_bytes(bits: Tensor, width: int) -> Tensor:
+    padded = F.pad(bits.to(torch.uint8), (0, width * 8 - bits.shape[-1]))
+    octets = padded.reshape(*bits.shape[:-1], width, 8)
+    return (octets << _places(bits)).sum(-1, dtype=torch.uint8)
+
+
+def _bools(words: Tensor, length: int) -> Tensor:
+    used = _bytes(words).flatten(-2)[..., : (length + 7) // 8, None]
+    return ((used >> _places(words)) & 1).flatten(-2)[..., :length].bool()
+
+
+def _values(words: Tensor, length: int, off: int) -> Tensor:
+    bits = _bools(words, length).to(torch.int8)
+    return 2 * bits - 1 if off else bits
+
+
+def _flip(words: Tensor, flips: Tensor) -> None:
+    target = _bytes(words)
+    target ^= _to_bytes(flips, _width(words)).view(target.shape)
+
+
+def _blocks(words: Tensor, length: int) -> Iterator[slice]:
+    step = max(1, BLOCK // max(1, prod(words.shape[:-2]) * length))
+    return (slice(start, start + step) for start in range(0, words.shape[-2], step))
+
+
+def _rows_in_view(
+    words: Tensor, length: int, shape: Sequence[int], strides: Sequence[int], offset: int
+) -> tuple[slice, int]:
+    """Return the rows that a view spans, and its offset within them."""
+    last = offset + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
+    return slice(offset // length, last // length + 1), offset % length
