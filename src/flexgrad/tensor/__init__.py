@@ -1,0 +1,28 @@
+"""`FlexTensor`, its rule registry and the built-in storage types."""
+
+from . import engine, functions, operators  # noqa: F401  (they register the shared rules)
+from .base import FlexTensor, plain
+from .fallback import fallback, unpack_for
+from .functions import lower
+from .opaque import Opaque, wrap
+from .packed import Bits, Packed, Signs, bits
+from .registry import rule
+from .straight_through import straight_through
+from .window import Window
+
+__all__ = [
+    "Bits",
+    "FlexTensor",
+    "Opaque",
+    "Packed",
+    "Signs",
+    "Window",
+    "bits",
+    "fallback",
+    "lower",
+    "plain",
+    "rule",
+    "straight_through",
+    "unpack_for",
+    "wrap",
+]

@@ -1,0 +1,37 @@
+"""Taking arguments as users pass them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def as_tensor(name: str, value: Any, device: torch.device | None = None) -> Tensor:
+    """Return a tensor as it is, and turn an array, a list or a number into one."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, np.ndarray) and (
+        not value.flags.writeable or any(stride < 0 for stride in value.strides)
+    ):
+        value = value.copy()  # torch cannot share such memory
+    try:
+        return torch.as_tensor(value, device=device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            f"`{name}` must be a tensor, an array or a list of numbers, but this "
+            f"{type(value).__name__} is not: {error}"
+        ) from None
+
+
+def gradient_dtype(tensor: Tensor) -> torch.dtype:
+    """The tensor's own dtype if it is a float, and otherwise the default one."""
+    dtype = tensor.dtype
+    return dtype if dtype.is_floating_point else torch.get_default_dtype()
+
+
+def normalize_dim(dim: int, ndim: int) -> int:
+    span = max(ndim, 1)
+    if not -span <= dim < span:
+        raise IndexError(f"`dim` must be between {-span} and {span - 1}, but is {dim}.")
+    return dim % span

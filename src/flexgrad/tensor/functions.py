@@ -1,0 +1,152 @@
+"""What a torch function does with a flex tensor when it has no rule.
+
+Functions that read metadata, take views, write in place or have ATen rules go down to the
+dispatcher with the tensor still wrapped. All others compute on unpacked values.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._torch import without_function_rules
+from .attributes import FlattenUnlessConverting
+from .base import FlexTensor, plain
+from .fallback import unpack_arguments
+from .registry import EVERY_FUNCTION, has_operator_rule, rule
+
+_METADATA = """
+    __get__ __set__ __delete__ __len__ __hash__ __dir__ size dim numel stride storage_offset
+    dim_order element_size get_device is_contiguous is_floating_point is_complex is_signed is_conj
+    is_neg is_inference is_pinned is_same_size is_set_to has_names result_type _is_view
+    register_hook register_post_accumulate_grad_hook retain_grad record_stream module_load
+    _clear_non_serializable_cached_data _unpack_dual
+"""
+_SHAPED_LIKE = """
+    empty_like zeros_like ones_like full_like rand_like randn_like randint_like new new_empty
+    new_empty_strided new_zeros new_ones new_full new_tensor
+"""
+_CASTS = """
+    cpu cuda xpu type type_as float double half bfloat16 bool byte char short int long
+    as_tensor asarray
+"""
+_COMPOSITES = """
+    __getitem__ __reversed__ atleast_1d atleast_2d atleast_3d broadcast_tensors meshgrid concat
+    concatenate hstack vstack dstack row_stack column_stack fliplr flipud tile take_along_dim
+    matmul einsum tensordot
+"""
+_IN_PLACE_OPERATORS = """
+    __setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__
+"""
+_STAY_WRAPPED = frozenset(
+    f"{_METADATA} {_SHAPED_LIKE} {_CASTS} {_COMPOSITES} {_IN_PLACE_OPERATORS}".split()
+)
+
+
+@cache
+def _is_structural(name: str) -> bool:
+    writes = name.endswith("_") and not name.endswith("__")
+    return writes or name in _STAY_WRAPPED or _torch.names_a_view(name)
+
+
+def lower(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Send a call down to autograd and the dispatcher, with its flex tensors still wrapped."""
+    with without_function_rules():
+        return func(*args, **kwargs)
+
+
+@rule(EVERY_FUNCTION, on=FlexTensor, pass_op=True)
+def _lower_or_unpack(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    name = getattr(func, "__name__", str(func))
+    if (
+        _is_structural(name)
+        or has_operator_rule(name)
+        or isinstance(func, (_torch.OpOverload, _torch.OpOverloadPacket))
+        or kwargs.get("inplace")
+        or any(isinstance(out, FlexTensor) for out in _torch.tree_leaves(kwargs.get("out")))
+    ):
+        with without_function_rules():
+            return func(*args, **kwargs)
+    (args, kwargs), copies = unpack_arguments(name, (args, kwargs))
+    versions = [_torch.version(values) for values in copies.values()]
+    result = func(*args, **kwargs)
+    if versions != [_torch.version(values) for values in copies.values()]:
+        raise RuntimeError(
+            f"`{name}` writes to a packed argument here, and the write cannot reach its storage. "
+            "Pass `t.unpack()` instead."
+        )
+    return result
+
+
+@rule(
+    Tensor.item,
+    Tensor.tolist,
+    Tensor.numpy,
+    Tensor.__array__,
+    Tensor.__bool__,
+    Tensor.__int__,
+    Tensor.__float__,
+    Tensor.__complex__,
+    Tensor.__dlpack__,
+    on=FlexTensor,
+    pass_op=True,
+)
+def _read_values(func: Callable[..., Any], tensor: FlexTensor, *args: Any, **kwargs: Any) -> Any:
+    with torch.no_grad():
+        return func(tensor.unpack(), *args, **kwargs)
+
+
+@rule(Tensor.__format__, on=FlexTensor)
+def _format(tensor: FlexTensor, spec: str) -> str:
+    return format(tensor.item() if tensor.dim() == 0 else repr(tensor), spec)
+
+
+@rule(
+    Tensor.data_ptr,
+    Tensor.untyped_storage,
+    Tensor.storage,
+    Tensor.is_shared,
+    on=FlexTensor,
+    pass_op=True,
+)
+def _ask_the_storage(func: Callable[..., Any], tensor: FlexTensor) -> Any:
+    return func(tensor._root().raw)
+
+
+@rule(Tensor.share_memory_, on=FlexTensor)
+def _share_memory(tensor: FlexTensor) -> FlexTensor:
+    for stored in tensor._root()._storage():
+        stored.share_memory_()
+    return tensor
+
+
+@rule(Tensor.apply_, Tensor.map_, Tensor.map2_, on=FlexTensor, pass_op=True)
+def _apply_callable(func: Callable[..., Any], tensor: Tensor, *args: Any) -> Tensor:
+    # These three read memory directly instead of going through the dispatcher.
+    return tensor.copy_(func(plain(tensor).clone(), *map(plain, args)))
+
+
+@rule(Tensor.to, on=FlexTensor)
+def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    # A cast shares the storage, so a copy that was asked for has to be made here.
+    flags = [arg for arg in args if isinstance(arg, bool)]
+    wants_copy = kwargs.get("copy") or flags[1:] == [True]
+    result = lower(Tensor.to, tensor, *args, **kwargs)
+    return result.clone() if wants_copy and isinstance(result, FlexTensor) else result
+
+
+@rule(_torch.can_assign_data, on=FlexTensor)
+def _prepare_module_conversion(parameter: Tensor, converted: Tensor) -> bool:
+    if not torch.__future__.get_swap_module_params_on_conversion():
+        FlattenUnlessConverting.hide_once(converted)
+    return type(parameter) is type(converted) and lower(
+        _torch.can_assign_data, parameter, converted
+    )
+
+
+@rule(Tensor.grad.__set__, on=FlexTensor)  # type: ignore[union-attr]
+def _set_grad(tensor: Tensor, grad: Tensor | None) -> None:
+    lower(Tensor.grad.__set__, tensor, plain(grad))  # type: ignore[union-attr]

@@ -1,0 +1,32 @@
+"""Joining a result to the tensor that it stands for, so that the gradient passes through."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_T = TypeVar("_T", bound=Tensor)
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, boxed: list[Tensor], slope: float) -> Tensor:
+        ctx.slope = slope
+        # Detached, so that autograd takes the result for a fresh tensor and not for a view.
+        return boxed[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return grad if ctx.slope == 1 else grad * ctx.slope, None, None
+
+
+def straight_through(result: _T, source: Tensor, slope: float = 1) -> _T:
+    """Return `result`, with its gradient times `slope` going to `source`, of the same shape."""
+    if not (torch.is_grad_enabled() and source.requires_grad):
+        return result
+    if result.shape != source.shape:
+        raise ValueError(
+            f"`result` has shape {tuple(result.shape)}, but `source` has {tuple(source.shape)}. "
+            "A gradient passes straight through only between equal shapes."
+        )
+    return StraightThrough.apply(source, [result], slope)
