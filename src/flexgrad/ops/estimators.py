@@ -1,0 +1,107 @@
+"""From floats to bits, with a gradient that estimates the step's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function
+
+from .. import kernels
+from .._torch import function_mode_is_active
+from ..tensor import Bits, Packed, Signs, straight_through, unpack_for
+from ..tensor.arguments import as_tensor, gradient_dtype
+
+Estimator = str | Callable[[Tensor, Tensor], Tensor]
+
+
+class ClippedSign(torch.autograd.Function):
+    """Passes the gradient where |x| <= 1, and saves one bit per entry to know where."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Signs:
+        words, window = kernels.pack_signs_clipped(x if x.dim() else x[None])
+        ctx.save_for_backward(window)
+        return Signs._from_rows(words, x.shape, x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        (window,) = ctx.saved_tensors
+        if torch.is_grad_enabled() or grad.dim() == 0:
+            return grad * Bits._from_rows(window, grad.shape, grad.dtype).unpack()
+        return kernels.scale(grad, window, 0.0, 1.0)
+
+
+class EstimatedSign(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, estimator: Callable[[Tensor, Tensor], Tensor]) -> Signs:
+        ctx.save_for_backward(x)
+        ctx.estimator = estimator
+        return Signs.pack(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        (x,) = ctx.saved_tensors
+        estimate = ctx.estimator(x, grad)
+        if not isinstance(estimate, Tensor) or estimate.shape != x.shape:
+            got = tuple(estimate.shape) if isinstance(estimate, Tensor) else type(estimate).__name__
+            raise RuntimeError(
+                f"`estimator(x, grad)` must return a tensor of shape {tuple(x.shape)}, not {got}."
+            )
+        return unpack_for("sign", estimate), None
+
+
+def check_estimator(estimator: Estimator) -> None:
+    if not callable(estimator) and estimator not in ("clipped", "identity"):
+        raise ValueError(
+            '`estimator` must be "clipped", "identity" or a function `(x, grad) -> grad`, '
+            f"not {estimator!r}."
+        )
+
+
+def sign(x: Any, estimator: Estimator = "clipped") -> Signs:
+    """Pack the signs of `x`: +1 where `x >= 0`, and -1 elsewhere.
+
+    The gradient passes where `abs(x) <= 1` ("clipped"), everywhere ("identity"), or as
+    `estimator(x, grad)` says.
+    """
+    if function_mode_is_active():
+        return handle_torch_function(sign, (), x, estimator)
+    check_estimator(estimator)
+    if isinstance(x, Signs) and not callable(estimator):
+        return x.clone()  # type: ignore[return-value]
+    x = unpack_for("sign", as_tensor("x", x))
+    if x.is_complex():
+        raise TypeError(f"`x` must be real, not {x.dtype}. Take its `.real` or `.imag`.")
+    if x.dtype == torch.bool:
+        raise TypeError("`x` holds bools, whose signs are all +1. Use `fg.pack(x).signs()`.")
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return Signs.pack(x)
+    if callable(estimator):
+        return EstimatedSign.apply(x, estimator)
+    if estimator == "clipped":
+        return ClippedSign.apply(x)
+    return straight_through(Signs.pack(x.detach()), x)
+
+
+def pack(x: Any) -> Bits:
+    """Pack bools, or values that are exactly 0 and 1. The gradient passes to `x` unchanged."""
+    if function_mode_is_active():
+        return handle_torch_function(pack, (), x)
+    if isinstance(x, Bits):
+        return x.clone()  # type: ignore[return-value]
+    if isinstance(x, Packed):
+        raise ValueError("`x` holds -1 and +1, not 0 and 1. Use `x.bits()` to read it as bits.")
+    return pack_exactly("x", unpack_for("pack", as_tensor("x", x)))
+
+
+def pack_exactly(name: str, x: Tensor) -> Bits:
+    values = x.detach()
+    misfit = Bits._first_misfit(values)
+    if misfit is not None:
+        raise ValueError(
+            f"`{name}` must hold only 0 and 1, but holds {misfit}. Use a comparison such as "
+            "`x > 0` or `fg.sign(x)` to threshold it, or `fg.bits(x)` to read its memory as bits."
+        )
+    packed = Bits.pack(values.bool())
+    return straight_through(packed._alias(gradient_dtype(x)), x)

@@ -1,0 +1,129 @@
+"""`Bits` wherever torch takes a bool mask."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._torch import tree_leaves, tree_map_only
+from ..tensor import Bits, plain, rule, unpack_for
+from .logic import assign
+
+# Each function's mask arguments, by position and by name.
+_MASK_ARGUMENTS: dict[Callable[..., Any], dict[int, str]] = {
+    Tensor.__getitem__: {1: "index"},
+    Tensor.__setitem__: {1: "index"},
+    F.scaled_dot_product_attention: {3: "attn_mask"},
+    F.multi_head_attention_forward: {14: "key_padding_mask", 16: "attn_mask"},
+    **{
+        getattr(owner, name): {1: "indices" if name.startswith("index") else "mask"}
+        for name in (
+            "index_put",
+            "index_put_",
+            "masked_select",
+            "masked_scatter",
+            "masked_scatter_",
+        )
+        for owner in (torch, Tensor)
+        if hasattr(owner, name)
+    },
+}
+
+
+@rule(*_MASK_ARGUMENTS, on=Bits, pass_op=True)
+def _with_bool_masks(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def as_mask(bits: Bits) -> Tensor:
+        if bits.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError(
+                f"`{func.__name__}` gives its mask no gradient, but these Bits need one. Use "
+                "`torch.where` or `masked_fill`, which do, or pass `mask.detach()`."
+            )
+        return bits._decoded(torch.bool)
+
+    positional, found = list(args), False
+    for position, name in _MASK_ARGUMENTS[func].items():
+        mask = args[position] if position < len(args) else kwargs.get(name)
+        if any(isinstance(leaf, Bits) for leaf in tree_leaves(mask)):
+            mask, found = tree_map_only(Bits, as_mask, mask), True
+            if position < len(args):
+                positional[position] = mask
+            else:
+                kwargs[name] = mask
+    return func(*positional, **kwargs) if found else NotImplemented
+
+
+class Select(torch.autograd.Function):
+    """`torch.where(mask, x, y)`, with the gradients of `mask * x + (1 - mask) * y`."""
+
+    @staticmethod
+    def forward(ctx: Any, mask: Bits, x: Tensor, y: Tensor) -> Tensor:
+        ctx.save_for_backward(mask, *((x, y) if ctx.needs_input_grad[0] else ()))
+        return torch.where(mask._decoded(torch.bool), x, y)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        mask, *choices = ctx.saved_tensors
+        zero = grad.new_zeros(())
+        condition = mask if isinstance(mask, Bits) else mask.bool()
+        to_mask = None
+        if choices:
+            x, y = (choice.to(grad.dtype) for choice in choices)
+            # An entry that the loss ignores gets 0, and not 0 * inf, from a fill of -inf.
+            to_mask = torch.real(grad * torch.where((grad == 0) & (x - y).isinf(), 0, x - y).conj())
+        return (
+            to_mask,
+            torch.where(condition, grad, zero) if ctx.needs_input_grad[1] else None,
+            torch.where(condition, zero, grad) if ctx.needs_input_grad[2] else None,
+        )
+
+
+def _select(name: str, mask: Bits, x: Any, y: Any) -> Tensor:
+    x, y = unpack_for(name, x), unpack_for(name, y)
+    dtype = torch.result_type(x, y)
+    if (
+        mask.requires_grad
+        and torch.is_grad_enabled()
+        and not (dtype.is_floating_point or dtype.is_complex)
+    ):
+        dtype = mask.dtype  # an integer result could not carry the mask's gradient
+    x, y = (
+        choice.to(dtype)
+        if isinstance(choice, Tensor)
+        else torch.tensor(choice, dtype=dtype, device=mask.device)
+        for choice in (x, y)
+    )
+    return Select.apply(mask, x, y)
+
+
+@rule(torch.where, on=Bits)
+def _where(
+    condition: Any, input: Any = None, other: Any = None, *, out: Tensor | None = None
+) -> Any:
+    if not isinstance(condition, Bits) or input is None:
+        return NotImplemented
+    result = _select("where", condition, input, other)
+    return result if out is None else assign(out, lambda _: result)
+
+
+@rule(Tensor.where, on=Bits)
+def _where_method(input: Tensor, condition: Any, other: Any) -> Any:
+    return _where(condition, input, other)
+
+
+@rule(torch.masked_fill, Tensor.masked_fill, on=Bits)
+def _masked_fill(input: Tensor, mask: Any, value: Any) -> Any:
+    if not isinstance(mask, Bits):
+        return NotImplemented
+    input = unpack_for("masked_fill", input)
+    # Filling one entry converts and checks the value exactly as torch does.
+    fill = input.new_zeros(()).masked_fill(input.new_ones((), dtype=torch.bool), plain(value))
+    return _select("masked_fill", mask, fill, input)
+
+
+@rule(Tensor.masked_fill_, on=Bits)
+def _masked_fill_in_place(input: Tensor, mask: Any, value: Any) -> Any:
+    if not isinstance(mask, Bits):
+        return NotImplemented
+    return assign(input, lambda operand: _masked_fill(plain(operand), mask, value))
