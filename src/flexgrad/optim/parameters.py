@@ -1,0 +1,61 @@
+"""Which parameters belong to which optimizer."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ..tensor import FlexTensor, Packed
+
+
+def partition(module: nn.Module) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+    """Split a module's parameters into `(flex_parameters, plain_parameters)`."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"`module` must be an nn.Module, not {type(module).__name__}.")
+    parameters = list(module.parameters())
+    return (
+        [p for p in parameters if isinstance(p, FlexTensor)],
+        [p for p in parameters if not isinstance(p, FlexTensor)],
+    )
+
+
+def wrong_optimizer(name: str, parameter: Tensor) -> str:
+    if isinstance(parameter, FlexTensor):
+        kind = type(parameter).__name__
+        right = "`fg.optim.Bop` or " * isinstance(parameter, Packed) + "`fg.optim.Latent`"
+    else:
+        kind, right = (
+            f"plain float ({parameter.dtype})",
+            "a stock optimizer such as `torch.optim.Adam`",
+        )
+    return (
+        f"{name} cannot train a {kind} parameter of shape {tuple(parameter.shape)}. Give it to "
+        f"{right}; `fg.partition(model)` splits a model's parameters by kind."
+    )
+
+
+def listed(name: str, params: Iterable[Any]) -> list[Any]:
+    if isinstance(params, Tensor):
+        raise TypeError(f"`params` must be a list of parameters. Write `{name}([parameter])`.")
+    entries = list(params)
+    if not entries:
+        raise ValueError(
+            f"{name} got no parameters. It trains packed ones, such as the Signs weight of "
+            "`fg.nn.BinaryLinear`; float parameters go to a stock optimizer such as "
+            "`torch.optim.Adam`. `fg.partition(model)` returns both lists."
+        )
+    return entries
+
+
+def _refuse_stock_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """Stop a stock optimizer before it has moved any parameter, rather than halfway through."""
+    if type(optimizer).__module__.startswith("torch.optim"):
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if isinstance(parameter, FlexTensor) and parameter.grad is not None:
+                    raise RuntimeError(wrong_optimizer(type(optimizer).__name__, parameter))
+
+
+register_optimizer_step_pre_hook(_refuse_stock_step)
