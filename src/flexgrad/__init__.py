@@ -4,6 +4,7 @@ from . import extend, nn, optim
 from .kernels import kernel_path
 from .ops import pack, sign
 from .optim.parameters import partition
+from .resize import grow, load_state_dict, register_layer, reindex, replace, reset_state, shrink
 from .tensor import Bits, FlexTensor, Signs, bits, fallback, wrap
 
 __all__ = [
@@ -13,11 +14,18 @@ __all__ = [
     "bits",
     "extend",
     "fallback",
+    "grow",
     "kernel_path",
+    "load_state_dict",
     "nn",
     "optim",
     "pack",
     "partition",
+    "register_layer",
+    "reindex",
+    "replace",
+    "reset_state",
+    "shrink",
     "sign",
     "wrap",
 ]

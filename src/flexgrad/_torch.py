@@ -1,6 +1,6 @@
 """Every private PyTorch API that flexgrad uses, so that a new torch release breaks one file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
@@ -128,3 +128,56 @@ def aten_op(name: str) -> OpOverload:
     """Look up an operator such as "_to_copy.default"."""
     packet, overload = name.split(".")
     return getattr(getattr(torch.ops.aten, packet), overload)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `torch.compiler.disable`, but it imports dynamo only when `function` is called."""
+    return torch._disable_dynamo(function)
+
+
+def copy_module(
+    module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]
+) -> torch.nn.Module:
+    """A shallow copy of `module` and its children, with converted parameters and buffers."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module))
+    for table in ("_parameters", "_buffers"):
+        vars(copy)[table] = {
+            name: None if tensor is None else convert(tensor)
+            for name, tensor in vars(module)[table].items()
+        }
+    vars(copy)["_modules"] = {
+        name: None if child is None else copy_module(child, convert)
+        for name, child in module._modules.items()
+    }
+    return copy
+
+
+def restart_lbfgs(optimizer: torch.optim.LBFGS) -> None:
+    optimizer.state.clear()
+    optimizer._numel_cache = None
+
+
+def hook_step_tightly(
+    optimizer: torch.optim.Optimizer, before: Callable[..., Any] | None, after: Callable[..., Any]
+) -> None:
+    """Run `before` and `after` around each step, inside the hooks that the optimizer has now."""
+    if before is not None:
+        optimizer.register_step_pre_hook(before)
+    handle = optimizer.register_step_post_hook(after)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+
+
+def step_copy(optimizer: torch.optim.Optimizer, groups: list[Any], state: dict[Any, Any]) -> None:
+    """Take one step with a copy of `optimizer` that has these groups and state, and no hooks."""
+    copy = object.__new__(type(optimizer))
+    # A scheduler sets "step" on the instance, bound to the original.
+    own = {
+        k: v for k, v in vars(optimizer).items() if k != "step" and not k.startswith("_optimizer_")
+    }
+    torch.optim.Optimizer.__setstate__(copy, own | {"param_groups": groups, "state": state})
+    type(optimizer).step.__wrapped__(copy)  # type: ignore[attr-defined]

@@ -1,0 +1,137 @@
+"""Loading a checkpoint whose shapes differ from those of the model as it is built."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+from flexgrad.resize import sizes, tensors
+from flexgrad.resize.states import algorithm, spanned_dims
+from flexgrad.resize.transaction import Transaction
+
+
+class LoadReport(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+    resized: dict[str, tuple[tuple[int, ...], tuple[int, ...]]]  # Shapes before and after.
+
+
+def load_state_dict(
+    module_or_optimizer: nn.Module | Optimizer,
+    state_dict: Mapping[str, Any],
+    *,
+    strict: bool = True,
+) -> LoadReport:
+    """Resize a module in place to fit `state_dict`, and load it. Load its optimizer afterwards.
+
+    Returns the missing and unexpected keys, and the shapes of what was resized. A load that fails
+    changes nothing.
+    """
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"`state_dict` must be a dict, not {type(state_dict).__name__}.")
+    if isinstance(module_or_optimizer, nn.Module):
+        return _load_module(module_or_optimizer, state_dict, strict)
+    if isinstance(module_or_optimizer, Optimizer):
+        return _load_optimizer(module_or_optimizer, state_dict)
+    raise TypeError(
+        f"Expected a module or an optimizer, not {type(module_or_optimizer).__name__}. "
+        "To load a bare tensor of another shape, use `fg.replace`."
+    )
+
+
+def _load_module(model: nn.Module, state_dict: Mapping[str, Any], strict: bool) -> LoadReport:
+    transaction = Transaction()
+    rest = OrderedDict(state_dict)
+    vars(rest).update(getattr(state_dict, "__dict__", {}))  # The layers' versions.
+    owned = {id(tensor) for tensor in [*model.parameters(), *model.buffers()]}
+    report = LoadReport([], [], {})
+    resized, overwritten = set(), {}
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        saved = rest.get(key)
+        if id(tensor) not in owned or not isinstance(saved, Tensor) or nn.parameter.is_lazy(tensor):
+            continue
+        if saved.shape == tensor.shape:
+            overwritten[id(tensor)] = tensor
+        else:
+            transaction.replace(tensor, saved)
+            resized.add(id(tensor))
+            report.resized[key] = (tuple(tensor.shape), tuple(saved.shape))
+    for name, module in model.named_modules(remove_duplicate=False):
+        key = f"{name}.{sizes.KEY}" if name else sizes.KEY
+        told = sizes.decode(rest.pop(key), module, key) if key in rest else {}
+        # What the checkpoint does not tell was still as built when it was saved.
+        for path, value in sizes.recorded(module).items():
+            transaction.set(module, path, value)
+        for path, value in told.items():
+            transaction.set(module, path, value, record=True)
+        if sizes.recorded(module):
+            transaction.set(
+                module, sizes.KEY, {p: v for p, v in sizes.recorded(module).items() if p in told}
+            )
+        if (
+            told
+            or sizes.recorded(module)
+            or any(id(t) in resized for t in [*module.parameters(), *module.buffers()])
+        ):
+            transaction.refresh(module)
+
+    def load() -> None:
+        backups = [
+            (tensor, tensor.detach().to("cpu", copy=True)) for tensor in overwritten.values()
+        ]
+        try:
+            missing, unexpected = model.load_state_dict(rest, strict=strict)
+        except BaseException:
+            with torch.no_grad():
+                for tensor, backup in backups:
+                    tensor.copy_(backup)
+            raise
+        report.missing_keys.extend(missing)
+        report.unexpected_keys.extend(unexpected)
+
+    transaction.commit(check=load)
+    return report
+
+
+def _load_optimizer(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> LoadReport:
+    if not {"state", "param_groups"} <= state_dict.keys():
+        raise ValueError('`state_dict` is not an optimizer\'s: it lacks "state" or "param_groups".')
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+    states = dict(state_dict["state"])
+    # The stock load reports lists that differ in length.
+    for key, param in zip(keys, params, strict=True) if len(keys) == len(params) else ():
+        if key in states and not isinstance(optimizer, LBFGS):
+            _check_fit(optimizer, key, param, states[key])
+            states[key] = {name: _own_copy(value, param) for name, value in states[key].items()}
+    optimizer.load_state_dict({**state_dict, "state": states})
+    return LoadReport([], [], {})
+
+
+def _check_fit(optimizer: Optimizer, key: Any, param: Tensor, state: Mapping[str, Any]) -> None:
+    arrays = {
+        name: v for name, v in state.items() if isinstance(v, Tensor) and v.ndim and name != "step"
+    }
+    misfits = [
+        name for name, value in arrays.items() if spanned_dims(name, value, param.shape) is None
+    ]
+    if algorithm(type(optimizer)) not in (None, "Adafactor"):
+        misfits = [name for name, value in arrays.items() if value.shape != param.shape]
+    elif not all(arrays[name].ndim in (param.ndim, param.ndim - 1) for name in misfits):
+        return  # A layout of the optimizer's own, about which shapes tell nothing.
+    if misfits:
+        raise ValueError(
+            f"The saved {misfits[0]!r} of parameter {key} has shape "
+            f"{tuple(arrays[misfits[0]].shape)}, but the parameter has shape {tuple(param.shape)}. "
+            "Load the model first, with `fg.load_state_dict(model, ...)`."
+        )
+
+
+def _own_copy(value: Any, param: Tensor) -> Any:
+    """The stock load shares tensors with the state dict, and keeps their memory format."""
+    if not isinstance(value, Tensor):
+        return value
+    return tensors.laid_out(value.clone(), param) if value.shape == param.shape else value.clone()

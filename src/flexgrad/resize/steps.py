@@ -1,0 +1,99 @@
+"""The hooks around `optimizer.step`: refuse stale state, and give young entries their own age."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from flexgrad import _torch
+from flexgrad.resize import census, corrections, shadows
+from flexgrad.resize.ages import AGES, STALE
+from flexgrad.resize.optimizers import stale_error
+from flexgrad.resize.states import CORRECTED, Group, algorithm
+
+_hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+# Shadows that have stepped, per `step` call in progress: a subclass's call nests its base's.
+_pending: weakref.WeakKeyDictionary[Optimizer, list[dict[Tensor, list[shadows.Shadow]]]]
+_pending = weakref.WeakKeyDictionary()
+
+
+def _inspect(optimizer: Optimizer) -> None:
+    young = False
+    for param, state in getattr(optimizer, "state", {}).items():
+        if isinstance(state, dict):
+            if STALE in state and any(param is p for _, p in _parameters(optimizer)):
+                raise stale_error(optimizer, param)
+            young = young or AGES in state
+    if young and optimizer not in _hooked and not _wraps_another(optimizer):
+        _hooked.add(optimizer)
+        if algorithm(type(optimizer)) in CORRECTED:
+            _torch.hook_step_tightly(optimizer, None, _correct)
+        else:
+            _torch.hook_step_tightly(optimizer, _step_shadows, _adopt_shadows)
+
+
+def _wraps_another(optimizer: Optimizer) -> bool:
+    inner = (value for value in vars(optimizer).values() if isinstance(value, Optimizer))
+    return any(other.state is optimizer.state for other in inner)
+
+
+def _parameters(optimizer: Optimizer) -> Iterator[tuple[Group, Tensor]]:
+    return ((group, param) for group in optimizer.param_groups for param in group["params"])
+
+
+def _young(optimizer: Optimizer) -> list[tuple[Group, Tensor]]:
+    """The parameters with young entries that this step moves."""
+    young = {
+        id(p) for p, state in optimizer.state.items() if isinstance(state, dict) and AGES in state
+    }
+    # GradScaler calls a fused optimizer even for a step that it skips.
+    if not young or getattr(optimizer, "found_inf", None):
+        return []
+    return [(g, p) for g, p in _parameters(optimizer) if id(p) in young and p.grad is not None]
+
+
+@_torch.never_compiled
+def _correct(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    name = str(algorithm(type(optimizer)))
+    with torch.no_grad():
+        for group, param in _young(optimizer):
+            corrections.correct(name, group, param, optimizer.state[param])
+
+
+@_torch.never_compiled
+def _step_shadows(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    stepped: dict[Tensor, list[shadows.Shadow]] = {}
+    _pending.setdefault(optimizer, []).append(stepped)
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+
+    def step() -> None:
+        with torch.no_grad():
+            for group, param in _young(optimizer):
+                stepped[param] = shadows.step_shadows(optimizer, group, param)
+
+    if not callable(closure):
+        step()
+        return None
+
+    def closure_then_step(*args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)  # The gradients exist only now.
+        step()
+        return loss
+
+    if len(args) > 1:
+        return (args[0], closure_then_step, *args[2:]), kwargs
+    return args, kwargs | {"closure": closure_then_step}
+
+
+@_torch.never_compiled
+def _adopt_shadows(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    with torch.no_grad():
+        for param, stepped in _pending[optimizer].pop().items():
+            if AGES in optimizer.state[param]:
+                shadows.adopt(optimizer, param, stepped)
+
+
+census.before_step.append(_inspect)

@@ -1,0 +1,211 @@
+"""Many edits that happen together, or not at all."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flexgrad import _torch
+from flexgrad.resize import sizes, tensors
+from flexgrad.resize.arguments import flattened
+from flexgrad.resize.edit import AnyEdit, Edit
+from flexgrad.resize.followers import find_twins, side_edits
+from flexgrad.resize.layers import rule_for
+from flexgrad.resize.optimizers import StateChanges, checked_optimizers
+
+
+@dataclass
+class _Staged:
+    tensor: Tensor
+    contents: Tensor
+    edits: list[AnyEdit] = field(default_factory=list)
+    replaced: bool = False
+
+
+class Transaction:
+    """Stages edits, then commits them. Everything is allocated before anything is changed."""
+
+    def __init__(self) -> None:
+        if _torch.in_backward():
+            raise RuntimeError(
+                "Tensors cannot be resized during backward. Note what to change in the hook, "
+                "and make the edit after backward() returns."
+            )
+        self._staged: dict[int, _Staged] = {}
+        self._attributes: list[tuple[nn.Module, str, object, bool]] = []
+        self._layers: dict[int, nn.Module] = {}
+        self._units: list[Edit] = []
+
+    def edit(self, tensor: Tensor, edit: AnyEdit) -> None:
+        """Stage `edit`, which applies to the tensor as the earlier edits have left it."""
+        staged = self._stage(tensor)
+        shape = list(staged.contents.shape)
+        if not 0 <= edit.dim < len(shape) or shape[edit.dim] != edit.size:
+            raise ValueError(
+                f"Expected {edit.size} entries along dim {edit.dim}, in a tensor of shape "
+                f"{tuple(shape)}."
+            )
+        shape[edit.dim] = edit.count
+        if isinstance(edit.values, Tensor) and list(edit.values.shape) != shape:
+            raise ValueError(
+                f"The new values have shape {tuple(edit.values.shape)}, but {edit.count} new "
+                f"entries along dim {edit.dim} of a tensor of shape "
+                f"{tuple(staged.contents.shape)} need shape {tuple(shape)}."
+            )
+        if edit.changes_nothing:
+            return
+        with torch.inference_mode(False), torch.no_grad():
+            contents = tensors.edited(staged.contents, edit, edit.values)
+            if edit.values is None and edit.count:
+                edit = edit.filled(tensors.repeated_values(staged.contents, edit))
+        staged.contents = contents
+        staged.edits.append(edit)
+
+    def replace(self, tensor: Tensor, values: Tensor) -> None:
+        """Stage wholly new values of any shape, with fresh optimizer state and no gradient."""
+        staged = self._stage(tensor)
+        with torch.inference_mode(False), torch.no_grad():
+            staged.contents = tensors.stored_like(values, tensor)
+        staged.edits, staged.replaced = [], True
+
+    def set(self, module: nn.Module, path: str, value: object, *, record: bool = False) -> None:
+        """Stage an attribute, such as "num_heads" or "config.n_head".
+
+        With `record` it travels in the module's state dict, as shapes cannot tell it.
+        """
+        self._attributes.append((module, path, value, record))
+
+    def refresh(self, layer: nn.Module) -> bool:
+        """Have a known layer's size attributes follow its tensors. Returns whether it is known."""
+        self._layers[id(layer)] = layer
+        return rule_for(layer) is not None
+
+    def note_units(self, edit: Edit) -> None:
+        """Name an edit that side statistics may follow, though no tensor takes it as it is."""
+        self._units.append(edit)
+
+    def shape(self, tensor: Tensor) -> torch.Size:
+        """The tensor's shape after the edits staged so far."""
+        return self.contents(tensor).shape
+
+    def contents(self, tensor: Tensor) -> Tensor:
+        """The tensor's values after the edits staged so far. Do not write to them."""
+        return self._staged[id(tensor)].contents if id(tensor) in self._staged else tensor
+
+    def edits(self, tensor: Tensor) -> Sequence[AnyEdit]:
+        return self._staged[id(tensor)].edits if id(tensor) in self._staged else ()
+
+    def commit(
+        self,
+        *,
+        optimizer: Any = None,
+        also: Any = (),
+        root: nn.Module | None = None,
+        check: Callable[[], object] | None = None,
+    ) -> None:
+        """Apply what is staged. If `check` raises on the edited model, undo it all.
+
+        `root` is a model that holds the edited tensors; its names locate them in twins.
+        `check` must not call backward.
+        """
+        optimizers = checked_optimizers(optimizer, [s.tensor for s in self._staged.values()])
+        self._stage_followers(also, root)
+        journal: list[sizes.Undo] = []
+        with torch.inference_mode(False), torch.no_grad():
+            changed, states = self._changes(optimizers)
+            swaps = [
+                (s.tensor, tensors.laid_out(s.contents, s.tensor), self._gradient(s))
+                for s in changed
+            ]
+        try:
+            for tensor, contents, gradient in swaps:
+                journal.append(partial(tensors.swap, tensor, tensor.data, tensor.grad))
+                tensors.swap(tensor, contents, gradient)
+            self._assign_attributes(journal)
+            torch.clear_autocast_cache()
+            if check is not None:
+                check()
+        except BaseException:
+            for undo in reversed(journal):
+                undo()
+            raise
+        finally:
+            torch.clear_autocast_cache()
+        with torch.inference_mode(False), torch.enable_grad():
+            for staged in changed:
+                tensors.cut_old_graphs(staged.tensor)
+        states.commit()
+        for layer in self._layers.values():
+            if isinstance(layer, nn.RNNBase):
+                layer.flatten_parameters()
+
+    def _stage(self, tensor: Tensor) -> _Staged:
+        if id(tensor) not in self._staged:
+            tensors.check_resizable(tensor, "The tensor")
+            self._staged[id(tensor)] = _Staged(tensor, tensor.data)
+        return self._staged[id(tensor)]
+
+    def _changes(self, optimizers: Sequence[Any]) -> tuple[list[_Staged], StateChanges]:
+        changed = [s for s in self._staged.values() if s.edits or s.replaced]
+        states = StateChanges(optimizers)
+        for staged in changed:
+            if staged.replaced:
+                states.restart(staged.tensor, staged.contents)
+            else:
+                states.follow(staged.tensor, staged.edits)
+        states.mark_forgotten([staged.tensor for staged in changed])
+        return changed, states
+
+    def _gradient(self, staged: _Staged) -> Tensor | None:
+        gradient = staged.tensor.grad
+        if gradient is None or staged.replaced:
+            return None
+        for edit in staged.edits:
+            gradient = tensors.edited(gradient, edit, 0)
+        return gradient if gradient.is_sparse else tensors.laid_out(gradient, staged.tensor)
+
+    def _stage_followers(self, also: Any, root: nn.Module | None) -> None:
+        followers = flattened(also, "also", (Tensor, nn.Module), "tensors and modules")
+        if not followers:
+            return
+        targets = dict(self._staged)
+        attributes = list(self._attributes)
+        layers = dict(self._layers)
+        modules = layers | {id(module): module for module, *_ in attributes}
+        twins = [follower for follower in followers if isinstance(follower, nn.Module)]
+        originals = [staged.tensor for staged in targets.values()]
+        for twin in find_twins(twins, originals, list(modules.values()), root):
+            for key, staged in targets.items():
+                if key in twin and id(twin[key]) not in self._staged:
+                    for edit in staged.edits:
+                        self.edit(twin[key], edit)
+            for module, path, value, record in attributes:
+                if id(module) in twin:
+                    self.set(twin[id(module)], path, value, record=record)
+            for key in layers.keys() & twin.keys():
+                self.refresh(twin[key])
+        history = [(s.tensor.shape, s.edits) for s in targets.values() if s.edits]
+        for side in followers:
+            if isinstance(side, Tensor) and id(side) not in self._staged:
+                tensors.check_resizable(side, "A tensor in `also`")
+                for edit in side_edits(side, history, self._units):
+                    self.edit(side, edit.filled(0))
+
+    def _assign_attributes(self, journal: list[sizes.Undo]) -> None:
+        def assign(module: nn.Module, path: str, value: object, record: bool) -> None:
+            if record:
+                sizes.record(module, path, journal)
+            sizes.assign(module, path, value, journal)
+
+        for attribute in self._attributes:
+            assign(*attribute)
+        given = {(id(module), path) for module, path, _, record in self._attributes if record}
+        for layer in self._layers.values():
+            if rule := rule_for(layer):
+                recorded = rule.recorded(layer, self.edits)
+                for path, value in (rule.sizes(layer) | recorded).items():
+                    if (id(layer), path) not in given:
+                        assign(layer, path, value, path in recorded)
