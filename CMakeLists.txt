@@ -1,2 +1,44 @@
 cmake_minimum_required(VERSION 3.18)
 project(flexgrad LANGUAGES CXX)
+
+option(FLEXGRAD_OPENMP "Use several threads, if the compiler has OpenMP" ON)
+
+add_library(flexgrad_kernels SHARED
+  csrc/bop.cpp
+  csrc/dispatch.cpp
+  csrc/elementwise.cpp
+  csrc/float_matmul.cpp
+  csrc/layout.cpp
+  csrc/packed_matmul.cpp
+  csrc/parallel.cpp
+  csrc/isa/portable.cpp
+)
+set_target_properties(flexgrad_kernels PROPERTIES
+  CXX_STANDARD 17
+  CXX_STANDARD_REQUIRED ON
+  CXX_VISIBILITY_PRESET hidden
+  SUFFIX ".so"
+)
+# Without fused multiply-adds, every path gives the same bits. Memory is read as bytes, floats
+# and vectors alike.
+target_compile_options(flexgrad_kernels PRIVATE -ffp-contract=off -fno-strict-aliasing)
+
+# csrc/dispatch.cpp checks for each of these features before it uses a path.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(avx2 -mavx2 -mbmi -mbmi2 -mpopcnt)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  target_sources(flexgrad_kernels PRIVATE csrc/isa/avx2.cpp csrc/isa/avx512.cpp)
+  set_source_files_properties(csrc/isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "${avx2}")
+  set_source_files_properties(csrc/isa/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_sources(flexgrad_kernels PRIVATE csrc/isa/neon.cpp)
+endif()
+
+if(FLEXGRAD_OPENMP)
+  find_package(OpenMP)
+endif()
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(flexgrad_kernels PRIVATE OpenMP::OpenMP_CXX)
+endif()
+
+install(TARGETS flexgrad_kernels LIBRARY DESTINATION flexgrad/kernels)

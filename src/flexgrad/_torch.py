@@ -181,3 +181,13 @@ def step_copy(optimizer: torch.optim.Optimizer, groups: list[Any], state: dict[A
     }
     torch.optim.Optimizer.__setstate__(copy, own | {"param_groups": groups, "state": state})
     type(optimizer).step.__wrapped__(copy)  # type: ignore[attr-defined]
+
+
+def can_skip_dispatcher(tensor: torch.Tensor) -> bool:
+    """Whether this is plain CPU memory that no mode, transform, tracer or profiler is watching."""
+    return tensor.is_cpu and not (
+        torch._C._dispatch_isTensorSubclassLike(tensor)
+        or tensor.is_neg()
+        or torch._C._is_tracing()
+        or torch.autograd.profiler._is_profiler_enabled
+    )

@@ -7,10 +7,10 @@ signs, 0 for bits.
 """
 
 from .api import (
+    bop_fused_step_,
     bop_step_,
     float_matmul,
     gather,
-    kernel_path,
     pack,
     pack_signs,
     pack_signs_clipped,
@@ -21,8 +21,10 @@ from .api import (
     shift,
     unpack,
 )
+from .native import kernel_path
 
 __all__ = [
+    "bop_fused_step_",
     "bop_step_",
     "float_matmul",
     "gather",

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from .dispatch import define
+from .meta import reduce_count
 
 _WORDS = "Tensor words, SymInt length"
 _TARGET = "Tensor(a!) words, SymInt length"
 _VIEW = "SymInt[] shape, SymInt[] strides, SymInt offset"
+_BOP = "float lr, float threshold, Tensor(c!)? scales, SymInt seed, SymInt first_row"
 
 _pack = define("pack(Tensor x) -> Tensor")
 _pack_signs = define("pack_signs(Tensor x) -> Tensor")
@@ -26,14 +27,11 @@ _packed_matmul = define(
     " -> Tensor"
 )
 _float_matmul = define(f"float_matmul(Tensor x, {_WORDS}, int off, bool transposed) -> Tensor")
-_bop_step = define(
-    f"bop_step_({_TARGET}, Tensor(b!) moment, Tensor grad, float lr, float threshold) -> ()"
+_bop_step = define(f"bop_step_({_TARGET}, Tensor(b!) moment, Tensor grad, {_BOP}) -> ()")
+_bop_fused_step = define(
+    f"bop_fused_step_({_TARGET}, Tensor(b!) moment, Tensor x, Tensor inputs, int? off, {_BOP})"
+    " -> ()"
 )
-
-
-def kernel_path() -> str:
-    """Name the instruction set of the CPU kernels: "avx512", "avx2", "neon" or "portable"."""
-    return "portable"
 
 
 def pack(x: Tensor) -> Tensor:
@@ -68,8 +66,7 @@ def popcount(words: Tensor, length: int) -> Tensor:
 
 def shift(words: Tensor, length: int, count: int, wrap: bool) -> Tensor:
     """Move bit i of each row to i + count, filling with zeros, or rotating if `wrap`."""
-    count = count % max(length, 1) if wrap else max(-length, min(count, length))
-    return _shift(words, length, count, wrap)
+    return _shift(words, length, reduce_count(length, count, wrap), wrap)
 
 
 def gather(
@@ -89,7 +86,6 @@ def scatter_(
 ) -> None:
     """Write the words `source` to the view that `gather` would read. They may overlap `words`."""
     _scatter(words, length, shape, strides, offset, source)
-    increment_version(words)
 
 
 def packed_matmul(
@@ -105,8 +101,54 @@ def float_matmul(x: Tensor, words: Tensor, length: int, off: int, transposed: bo
 
 
 def bop_step_(
-    words: Tensor, length: int, moment: Tensor, grad: Tensor, lr: float, threshold: float
+    words: Tensor,
+    length: int,
+    moment: Tensor,
+    grad: Tensor,
+    lr: float,
+    threshold: float,
+    *,
+    scales: Tensor | None = None,
+    seed: int = 0,
+    first_row: int = 0,
 ) -> None:
-    """Set `moment = (1 - lr) * moment + lr * grad`, and flip where `moment * w > threshold`."""
-    _bop_step(words, length, moment, grad, lr, threshold)
-    increment_version((words, moment))
+    """Set `moment = (1 - lr) * moment + lr * grad`, and flip where `moment * w > threshold`.
+
+    `moment` and `grad` have shape (..., length), and `w` is the bit read as ±1. Flips are decided
+    before the new moment is rounded for storage. A bfloat16 or int8 moment is rounded at random,
+    without bias; other floats are rounded to nearest.
+
+    Args:
+        scales: With an int8 moment only: float32 of shape (..., 1), at first zeros. The true
+            moment is `moment * scales`. Each step rescales each row so that its largest entry is
+            127, so a non-finite gradient makes its whole row's moment non-finite.
+        seed: An int64 that must change with each step and each parameter. An entry's rounding
+            depends only on it, the row's number and the column, on every back end.
+        first_row: The number of the first row, if these rows are a slice of a larger parameter.
+    """
+    _bop_step(words, length, moment, grad, lr, threshold, scales, seed, first_row)
+
+
+def bop_fused_step_(
+    words: Tensor,
+    length: int,
+    moment: Tensor,
+    x: Tensor,
+    inputs: Tensor,
+    off: int | None,
+    lr: float,
+    threshold: float,
+    *,
+    scales: Tensor | None = None,
+    seed: int = 0,
+    first_row: int = 0,
+) -> None:
+    """Run `bop_step_` on the gradient `x @ inputs`, which is made a band of rows at a time.
+
+    For a linear layer, `words` is the (out, W) weight, `x` is `grad_output.T`, of shape
+    (out, batch), and `inputs` is the layer's input as (batch, W) words whose clear bits are `off`.
+    The result is then, bit for bit, that of `float_matmul(x, inputs, length, off, False)` followed
+    by `bop_step_`. With `off=None`, `inputs` is (batch, length) floats, and the bands come from
+    torch's own product. Compute the input's gradient first, since this changes the weight.
+    """
+    _bop_fused_step(words, length, moment, x, inputs, off, lr, threshold, scales, seed, first_row)

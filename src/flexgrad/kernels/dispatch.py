@@ -1,11 +1,16 @@
 """Registers an op with `torch.library`, joining its `meta` function to each back end."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.compiler import is_dynamo_compiling
 
-from . import meta, reference
+from .._torch import can_skip_dispatcher
+from . import cpu, meta, reference
 
 _library = torch.library.Library("flexgrad", "DEF")
 
@@ -13,18 +18,46 @@ _library = torch.library.Library("flexgrad", "DEF")
 def define(schema: str) -> Callable[..., Any]:
     """Define the op whose functions in `meta` and the back ends have the schema's name."""
     name = _library.define(schema)
-    prepare = getattr(meta, name)
-    fill = torch.no_grad()(getattr(reference, name))
+    parameters = schema[len(name) + 1 : schema.index(") ->")].split(", ")
+    tensors = [i for i, parameter in enumerate(parameters) if parameter.startswith("Tensor")]
+    written = [i for i in tensors if "!" in parameters[i]]
+    on_cpu = _kernel(name, cpu, written)
+    _library.impl(name, on_cpu, "CPU")
+    _library.impl(name, _kernel(name, None, written), "CompositeExplicitAutograd")
+    _library.impl(name, getattr(meta, name), "Meta")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    op = getattr(torch.ops.flexgrad, name).default
 
-    def run(*args: Any) -> Any:
+    def call(*args: Any) -> Any:
+        if is_dynamo_compiling():
+            return op(*args)
+        # The round trip through the dispatcher costs more than a small kernel.
+        for i in tensors:
+            x = args[i]
+            if x is not None and not (isinstance(x, Tensor) and can_skip_dispatcher(x)):
+                return op(*args)
+        return on_cpu(*args)
+
+    return call
+
+
+def _kernel(name: str, back_end: ModuleType | None, written: list[int]) -> Callable[..., Any]:
+    prepare = getattr(meta, name)
+    fall_back = torch.no_grad()(getattr(reference, name))
+
+    def fill(*args: Any) -> None:
+        if back_end is None or getattr(back_end, name)(*args) is NotImplemented:
+            fall_back(*args)
+
+    def compute(*args: Any) -> Any:
         out = prepare(*args)
-        if out is None:
-            fill(*args)
-        else:
+        if (out[0] if type(out) is tuple else out).numel():
             fill(out, *args)
         return out
 
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    _library.impl(name, prepare, "Meta")
-    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    return getattr(torch.ops.flexgrad, name).default
+    def mutate(*args: Any) -> None:
+        prepare(*args)
+        fill(*args)
+        increment_version([args[i] for i in written if args[i] is not None])
+
+    return mutate if written else compute

@@ -98,15 +98,71 @@ def float_matmul(x: Tensor, words: Tensor, length: int, off: int, transposed: bo
 
 
 def bop_step_(
-    words: Tensor, length: int, moment: Tensor, grad: Tensor, lr: float, threshold: float
+    words: Tensor,
+    length: int,
+    moment: Tensor,
+    grad: Tensor,
+    lr: float,
+    threshold: float,
+    scales: Tensor | None,
+    seed: int,
+    first_row: int,
 ) -> None:
-    shape = (*_rows("words", words, length), length)
-    for name, tensor in (("moment", moment), ("grad", grad)):
-        _check_float(name, tensor, dims=1)
-        _check_shape(name, tensor.shape, shape)
-        _check_device("words", words, name, tensor)
+    _check_bop_state(words, length, moment, scales)
+    _check_float("grad", grad, dims=1)
+    _check_shape("grad", grad.shape, moment.shape)
+    _check_device("words", words, "grad", grad)
+
+
+def bop_fused_step_(
+    words: Tensor,
+    length: int,
+    moment: Tensor,
+    x: Tensor,
+    inputs: Tensor,
+    off: int | None,
+    lr: float,
+    threshold: float,
+    scales: Tensor | None,
+    seed: int,
+    first_row: int,
+) -> None:
+    _check_bop_state(words, length, moment, scales)
+    _check_float("x", x, dims=2)
+    if x.dim() > 2:
+        raise ValueError(f"x must be a matrix, got shape {tuple(x.shape)}. Flatten its batch dims.")
+    _check_shape("moment", moment.shape, (x.shape[0], length))
+    if off is None:
+        _check_float("inputs", inputs, dims=2)
+        _check_shape("inputs", inputs.shape, (x.shape[1], length))
+    else:
+        _check_off("off", off)
+        _check_shape("The rows of inputs", _rows("inputs", inputs, length), x.shape[1:])
+    _check_device("words", words, "x", x)
+    _check_device("words", words, "inputs", inputs)
+
+
+def reduce_count(length: int, count: int, wrap: bool) -> int:
+    """Return a count of at most `length` that shifts as `count` does."""
+    return count % max(length, 1) if wrap else max(-length, min(count, length))
+
+
+def _check_bop_state(words: Tensor, length: int, moment: Tensor, scales: Tensor | None) -> None:
+    rows = _rows("words", words, length)
+    _check_shape("moment", moment.shape, (*rows, length))
+    _check_device("words", words, "moment", moment)
     _check_writable("words", words)
     _check_writable("moment", moment)
+    if scales is None and moment.is_floating_point():
+        return
+    if scales is None or (moment.dtype, scales.dtype) != (torch.int8, torch.float32):
+        raise TypeError(
+            "moment must be floats without scales, or int8 with float32 scales, got "
+            f"{moment.dtype} with scales of {None if scales is None else scales.dtype}."
+        )
+    _check_shape("scales", scales.shape, (*rows, 1))
+    _check_device("words", words, "scales", scales)
+    _check_writable("scales", scales)
 
 
 def _new_words(like: Tensor, shape: Sequence[int]) -> Tensor:
@@ -173,7 +229,7 @@ def _check_view(bits: int, shape: Sequence[int], strides: Sequence[int], offset:
             f"shape {tuple(shape)}, strides {tuple(strides)} and offset {offset}."
         )
     last = offset + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
-    if last >= bits and 0 not in shape:
+    if last >= min(bits, 1 << 62) and 0 not in shape:
         raise IndexError(
             f"A view of shape {tuple(shape)}, strides {tuple(strides)} and offset {offset} "
             f"reaches bit {last}, but words hold only {bits} bits."

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from math import prod
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,11 @@ from torch import Tensor
 
 # A product unpacks about this many bits at a time.
 BLOCK = 1 << 20
+
+# As in csrc/micro/bop.h, which explains them.
+_LARGEST_FIXED = 127 * 65536 - 4
+_SMALLEST_PEAK = 1e-30
+_COUNTER_STEP = 0x9E3779B9
 
 
 def pack(out: Tensor, x: Tensor) -> None:
@@ -53,10 +59,9 @@ def gather(
     strides: Sequence[int],
     offset: int,
 ) -> None:
-    if out.numel():
-        rows, offset = _rows_in_view(words, length, shape, strides, offset)
-        bits = _bools(_bytes(words).flatten(-2).reshape(-1, _width(words))[rows], length)
-        pack(out, bits.contiguous().as_strided(shape, strides, offset))
+    last = offset + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
+    rows = _bytes(words).reshape(-1, _width(words))[offset // length : last // length + 1]
+    pack(out, _bools(rows, length).contiguous().as_strided(shape, strides, offset % length))
 
 
 def scatter_(
@@ -106,12 +111,74 @@ def float_matmul(
 
 
 def bop_step_(
-    words: Tensor, length: int, moment: Tensor, grad: Tensor, lr: float, threshold: float
+    words: Tensor,
+    length: int,
+    moment: Tensor,
+    grad: Tensor,
+    lr: float,
+    threshold: float,
+    scales: Tensor | None,
+    seed: int,
+    first_row: int,
 ) -> None:
+    if not moment.numel():
+        return
     wide = _wide(moment.dtype)
-    updated = moment.to(wide) * (1 - lr) + grad.to(wide) * lr
+    old = moment.to(wide) if scales is None else moment * scales
+    updated = old * (1 - lr) + grad.to(wide) * lr
     _flip(words, updated * _values(words, length, -1) > threshold)
-    moment.copy_(updated)
+    if scales is not None:
+        peak = updated.abs().amax(-1, keepdim=True)
+        fixed = updated * (torch.full_like(peak, _LARGEST_FIXED) / peak)
+        fixed = torch.where(peak.isfinite() & (peak >= _SMALLEST_PEAK), fixed, 0).int()
+        moment.copy_((fixed + _noise(moment, seed, first_row)) >> 16)
+        scales.copy_(peak / 127)
+    elif moment.dtype == torch.bfloat16:
+        bits = updated.view(torch.int32) + _noise(moment, seed, first_row) * updated.isfinite()
+        moment.view(torch.int16).copy_(bits >> 16)
+    else:
+        moment.copy_(updated)
+
+
+def bop_fused_step_(
+    words: Tensor,
+    length: int,
+    moment: Tensor,
+    x: Tensor,
+    inputs: Tensor,
+    off: int | None,
+    lr: float,
+    threshold: float,
+    scales: Tensor | None,
+    seed: int,
+    first_row: int,
+) -> None:
+    # Through the dispatcher, so that each band of rows gets the device's best kernels.
+    ops = torch.ops.flexgrad
+    if off is None:
+        inputs = inputs.to(x.dtype)
+    for rows in _blocks(words, length):
+        if off is None:
+            with torch.autocast(x.device.type, enabled=False):
+                grad = x[rows] @ inputs
+        else:
+            grad = ops.float_matmul(x[rows], inputs, length, off, False)
+        rule = lr, threshold, None if scales is None else scales[rows], seed, first_row + rows.start
+        ops.bop_step_(words[rows], length, moment[rows], grad, *rule)
+
+
+def _noise(moment: Tensor, seed: int, first_row: int) -> Tensor:
+    """Return 16 random bits per entry, the same as those of csrc/random.h."""
+    rows = torch.arange(prod(moment.shape[:-1]), device=moment.device) + first_row
+    columns = torch.arange(moment.shape[-1], device=moment.device)
+    row_keys = _scramble(_scramble(seed ^ seed >> 32) + rows * _COUNTER_STEP)
+    return (_scramble(row_keys[:, None] + columns * _COUNTER_STEP) >> 16).int().view(moment.shape)
+
+
+def _scramble(counter: Any) -> Any:
+    counter = counter & 0xFFFFFFFF
+    counter = (counter ^ counter >> 16) * 0x85EBCA6B & 0xFFFFFFFF
+    return (counter ^ counter >> 13) * 0xC2B2AE35 & 0xFFFFFFFF
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -160,11 +227,3 @@ def _flip(words: Tensor, flips: Tensor) -> None:
 def _blocks(words: Tensor, length: int) -> Iterator[slice]:
     step = max(1, BLOCK // max(1, prod(words.shape[:-2]) * length))
     return (slice(start, start + step) for start in range(0, words.shape[-2], step))
-
-
-def _rows_in_view(
-    words: Tensor, length: int, shape: Sequence[int], strides: Sequence[int], offset: int
-) -> tuple[slice, int]:
-    """Return the rows that a view spans, and its offset within them."""
-    last = offset + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
-    return slice(offset // length, last // length + 1), offset % length

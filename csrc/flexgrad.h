@@ -1,0 +1,52 @@
+// The C ABI, which src/flexgrad/kernels/cpu.py calls after checking every shape and dtype.
+#pragma once
+
+#include <cstdint>
+
+// A tensor is described by int64s: address, item size, number of dims, sizes, strides in items.
+// Unless a function says otherwise, the last stride is 1. Outputs are contiguous and not empty.
+using FgTensor = const int64_t*;
+
+enum FgStatus : int { kOk, kOutOfMemory, kNoStorage, kUnsupportedPath };
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// The name of the index-th path that this CPU can run, fastest first, or null past the end.
+const char* fg_supported_path(int index);
+const char* fg_current_path();
+int fg_select_path(const char* name);
+
+// x holds bools.
+int fg_pack(FgTensor out, FgTensor x, int threads);
+// x holds 16- or 32-bit floats in which 1 and infinity have the given bits. window may be null.
+int fg_pack_signs(FgTensor out, FgTensor window, FgTensor x, int64_t one, int64_t infinity,
+                  int threads);
+// out has items of 1, 2 or 4 bytes, which get the bit patterns off and on.
+int fg_unpack(FgTensor out, FgTensor words, int64_t off, int64_t on, int threads);
+// x is float32, and its last stride may be 0.
+int fg_scale(FgTensor out, FgTensor x, FgTensor words, double off, double on, int threads);
+int fg_popcount(FgTensor out, FgTensor words, int64_t length, int threads);
+
+// 0 <= count < length if wrap, and |count| <= length otherwise.
+int fg_shift(FgTensor out, FgTensor words, int64_t length, int64_t count, int wrap, int threads);
+// view describes a tensor of single bits, with its offset in place of the address.
+int fg_gather(FgTensor out, FgTensor words, int64_t length, FgTensor view, int threads);
+// source does not overlap words.
+int fg_scatter(FgTensor words, int64_t length, FgTensor view, FgTensor source);
+
+// out is float32 or int32, and length is below 2**30.
+int fg_packed_matmul(FgTensor out, FgTensor a, FgTensor b, int64_t length, int a_off, int b_off,
+                     int as_float, int threads);
+// x is float32 with any strides.
+int fg_float_matmul(FgTensor out, FgTensor x, FgTensor words, int off, int transposed, int threads);
+
+// moment is float32, bfloat16, or int8 with one float32 per row in scales (otherwise null).
+int fg_bop_step(FgTensor words, FgTensor moment, FgTensor scales, FgTensor grad, double lr,
+                double threshold, int64_t seed, int64_t first_row, int threads);
+// The same step, on two dims, for the gradient x @ bits.
+int fg_bop_fused_step(FgTensor words, FgTensor moment, FgTensor scales, FgTensor x, FgTensor bits,
+                      int off, double lr, double threshold, int64_t seed, int64_t first_row,
+                      int threads);
+}
+#pragma GCC visibility pop

@@ -1,0 +1,61 @@
+// Needs AVX-512 F, BW, DQ and VL, which every server since Skylake has.
+#ifdef FLEXGRAD_EMULATE_AVX512
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#else
+#include <immintrin.h>
+#endif
+
+constexpr int kVectorBytes = 64;
+#include "../micro/vectors.h"
+
+namespace flexgrad {
+namespace {
+
+inline Ints widen_bytes(const uint8_t* from) {
+  return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+}
+
+inline Ints widen_shorts(const uint8_t* from) {
+  return Ints(_mm512_cvtepi16_epi32(load<__m256i>(from)));
+}
+
+inline void store_as_bytes(uint8_t* to, Ints values) {
+  store(to, _mm512_cvtsepi32_epi8(__m512i(values)));
+}
+
+inline void store_as_shorts(uint8_t* to, Ints values) {
+  store(to, _mm512_cvtsepi32_epi16(__m512i(values)));
+}
+
+inline uint32_t top_bits(Ints values) { return _mm512_movepi32_mask(__m512i(values)); }
+
+inline Bytes load_table(const uint8_t* from) {
+  return Bytes(_mm512_broadcast_i32x4(load<__m128i>(from)));
+}
+
+inline Bytes look_up(Bytes table, Bytes indices) {
+  return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
+
+inline Bytes zip_low(Bytes a, Bytes b) {
+  return Bytes(_mm512_unpacklo_epi8(__m512i(a), __m512i(b)));
+}
+
+inline Bytes zip_high(Bytes a, Bytes b) {
+  return Bytes(_mm512_unpackhi_epi8(__m512i(a), __m512i(b)));
+}
+
+inline Longs popcounts(Bytes bytes) {
+  const Bytes table = load_table(kNibblePopcounts);
+  const Bytes counts = look_up(table, bytes & 15) + look_up(table, Bytes(Shorts(bytes) >> 4) & 15);
+  return Longs(_mm512_sad_epu8(__m512i(counts), __m512i{}));
+}
+
+}  // namespace
+}  // namespace flexgrad
+
+#include "../micro/assemble.h"
+#include "../micro/panels.h"
+
+constexpr flexgrad::Microkernels flexgrad::kAvx512 = with_panels(assemble("avx512"));

@@ -1,0 +1,46 @@
+// Builds the microkernels from the primitives that an instruction set has defined:
+//
+//   Ints widen_bytes(from), widen_shorts(from)          load and sign-extend
+//   store_as_bytes(to, Ints), store_as_shorts(to, Ints) store values that fit
+//   uint32_t top_bits(Ints)                             the sign bit of each lane
+//   Longs popcounts(Bytes)                              the set bits in each 64
+//
+// One with a byte shuffle also includes panels.h, which needs, within each 128-bit lane:
+//
+//   Bytes load_table(from)                              16 bytes, the same in every lane
+//   Bytes look_up(table, indices)
+//   Bytes zip_low(a, b), zip_high(a, b)                 interleave the halves' bytes
+#pragma once
+
+#include "bop.h"
+#include "elementwise.h"
+#include "popcount.h"
+#include "tables.h"
+
+namespace flexgrad {
+namespace {
+
+constexpr Microkernels assemble(const char* name) {
+  Microkernels micro{};
+  micro.name = name;
+  micro.pack_bools = pack_bools;
+  micro.pack_signs[1] = pack_signs<2>;
+  micro.pack_signs[2] = pack_signs<4>;
+  micro.unpack[0] = unpack<1>;
+  micro.unpack[1] = unpack<2>;
+  micro.unpack[2] = unpack<4>;
+  micro.scale = scale;
+  micro.popcount = popcount;
+  micro.distances = distances;
+  micro.write_products = write_products;
+  micro.small_table_pass = table_pass<4, 4, 4, 4, 4, 4, 4, 4>;
+  micro.large_table_pass = table_pass<7, 7, 6, 6, 6>;
+  micro.transpose = transpose;
+  micro.bop[0] = bop<1>;
+  micro.bop[1] = bop<2>;
+  micro.bop[2] = bop<4>;
+  return micro;
+}
+
+}  // namespace
+}  // namespace flexgrad

@@ -1,0 +1,90 @@
+// What an instruction set supplies. Microkernels neither allocate nor start threads.
+#pragma once
+
+#include <cstdint>
+
+namespace flexgrad {
+
+// Rows of bits at a constant distance in bytes.
+struct BitMatrix {
+  const uint8_t* data;
+  int64_t rows, stride;
+};
+
+// Packed products count differing bits a chunk at a time, so that a count fits a byte.
+constexpr int kChunkBits = 240;
+// A chunk's nibbles, rounded up to whole vectors.
+constexpr int kChunkSlots = 64;
+
+// Turns a count of differing bits into a product: (terms - factor * count) >> shift.
+struct CountToProduct {
+  int factor, shift;
+  bool as_float;
+};
+
+// Float products take kLanes rows of floats at once, and kPassBits of their columns in a pass.
+constexpr int kLanes = 16;
+constexpr int kPassBits = 32;
+
+// One pass adds floats[kPassBits][kLanes], weighted by each selector's bits, to sums[][kLanes].
+struct FloatPass {
+  const float* floats;
+  const uint32_t* selectors;
+  float* sums;
+  int64_t columns;
+  float off;
+  bool overwrite;
+};
+
+// A row of a Bop step, or a part of one that starts on a whole word.
+struct BopRow {
+  uint8_t* bits;
+  uint8_t* moment;
+  uint8_t* scale;
+  const uint8_t* grad;
+  int64_t count;
+  float decay, lr, threshold;
+  uint32_t counter;  // Of the first entry's random number; each entry adds kCounterStep.
+};
+
+constexpr uint32_t kCounterStep = 0x9e3779b9;
+
+struct Microkernels {
+  const char* name;
+
+  void (*pack_bools)(uint32_t* out, const uint8_t* x, int64_t count);
+  // These two arrays are indexed by item size / 2.
+  void (*pack_signs[3])(uint32_t* out, uint32_t* window, const uint8_t* x, int64_t count,
+                        int32_t one, int32_t infinity);
+  void (*unpack[3])(uint8_t* out, const uint8_t* bits, int64_t count, int32_t off, int32_t on);
+  void (*scale)(uint8_t* out, const uint8_t* x, bool x_is_scalar, const uint8_t* bits,
+                int64_t count, float off, float on);
+  int64_t (*popcount)(const uint8_t* bits, int64_t count);
+
+  // Counts the bits in which `row` differs from each of `others`.
+  void (*distances)(int32_t* out, const uint8_t* row, BitMatrix others, int64_t length);
+  // The same between many rows, by table look-ups. panel_columns is 0 where there are none.
+  int panel_columns;
+  void (*pack_pair)(uint16_t* selectors, const uint8_t* even, const uint8_t* odd, int64_t bits);
+  void (*pack_panel)(uint8_t* panel, BitMatrix columns, int64_t bits);
+  void (*count_panel)(uint16_t* counts, const uint16_t* selectors, int64_t pairs,
+                      const uint8_t* panel, int64_t columns, int64_t bits);
+  void (*write_products)(int32_t* out, const uint16_t* counts, int64_t columns, int32_t row_term,
+                         const int32_t* column_terms, CountToProduct rule);
+
+  // Small tables are quicker to build, and large ones to use.
+  void (*small_table_pass)(const FloatPass& pass);
+  void (*large_table_pass)(const FloatPass& pass);
+  // to[j][i] = from[i][j], on floats, with strides in bytes.
+  void (*transpose)(uint8_t* to, int64_t to_stride, const uint8_t* from, int64_t from_stride,
+                    int64_t rows, int64_t columns);
+
+  // Indexed by the moment's item size / 2.
+  void (*bop[3])(const BopRow& row);
+};
+
+extern const Microkernels kAvx512, kAvx2, kNeon, kPortable;
+
+const Microkernels& current_microkernels();
+
+}  // namespace flexgrad

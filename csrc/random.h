@@ -1,0 +1,13 @@
+// Counter-based random numbers, the same as those of kernels/reference.py.
+#pragma once
+
+namespace {
+
+// The multiplying rounds of MurmurHash3's finaliser, on a uint32_t or a vector of them.
+template <class T>
+inline T scramble(T counter) {
+  counter = (counter ^ counter >> 16) * 0x85ebca6bu;
+  return (counter ^ counter >> 13) * 0xc2b2ae35u;
+}
+
+}  // namespace
