@@ -1,4 +1,4 @@
-"""Time each kernel against float32 PyTorch: python benchmarks/kernels.py [--threads 2] [MxKxN...]"""
+"""Time the kernels of a linear layer against float32 PyTorch."""
 
 import argparse
 
