@@ -191,3 +191,44 @@ def can_skip_dispatcher(tensor: torch.Tensor) -> bool:
         or torch._C._is_tracing()
         or torch.autograd.profiler._is_profiler_enabled
     )
+def operator_name(func: object) -> str | None:
+    """The "namespace::name" of an operator, an overload or a `custom_op`; else None."""
+    func = getattr(func, "_opoverload", func)
+    if isinstance(func, OpOverload):
+        func = func.overloadpacket
+    return func._qualified_op_name if isinstance(func, OpOverloadPacket) else None
+
+
+def buffer_table(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """The module's own buffers. Writing here runs no hooks."""
+    return module._buffers
+
+
+def is_saved_buffer(module: torch.nn.Module, name: str) -> bool:
+    return name not in module._non_persistent_buffers_set
+
+
+class DispatchWatcher(torch.utils._python_dispatch.TorchDispatchMode):
+    """Hands `watch(op, args, kwargs)` the ops that reach the dispatcher, without loading dynamo."""
+
+    def __init__(self, watch: Any) -> None:
+        super().__init__()
+        self.watch = watch
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self.watch(func, args, kwargs or {})
+
+    def unwatched(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Call `func` with this mode off, if it is the innermost one."""
+        if torch.utils._python_dispatch._get_current_dispatch_mode() is not self:
+            return func(*args, **kwargs)
+        torch._C._pop_torch_dispatch_stack(None)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            torch._C._push_on_torch_dispatch_stack(self)

@@ -1,0 +1,34 @@
+"""What each op does to dims. An op that is not here pins every dim that it touches."""
+
+import functools
+
+import torch
+
+from . import attention, elementwise, indexing, layers, products, recurrent, reductions, shape
+from .registry import MOVES, RULES, Rule, op_name, rule
+
+__all__ = [
+    "MOVES",
+    "attention",
+    "elementwise",
+    "indexing",
+    "layers",
+    "lookup",
+    "op_name",
+    "products",
+    "recurrent",
+    "reductions",
+    "rule",
+    "shape",
+]
+
+
+def lookup(name: str) -> Rule | None:
+    return RULES.get(name) or (elementwise.pointwise if _tagged_pointwise(name) else None)
+
+
+@functools.cache
+def _tagged_pointwise(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    overloads = getattr(packet, "overloads", list)()
+    return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)

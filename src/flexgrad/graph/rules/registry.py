@@ -1,0 +1,75 @@
+"""The table of rules, by the name of the op.
+
+`torch.add`, `Tensor.add_`, `+=` and `aten::add` are all "add".
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from ... import _torch
+
+Rule = Callable[..., Any]
+R = TypeVar("R", bound=Rule)
+
+RULES: dict[str, Rule] = {}
+MOVES: set[str] = set()  # ops that only rearrange or cast
+
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
+_ALIASES = {prefix + name: name for name in _OPERATORS for prefix in "ri"}
+
+
+def op_name(func: Any) -> str:
+    name = getattr(func, "__name__", None)
+    if name in ("__get__", "__set__"):
+        return func.__self__.__name__ if name == "__get__" else f"{func.__self__.__name__} ="
+    return _name(func)
+
+
+@functools.lru_cache(maxsize=2048)
+def _name(func: Any) -> str:
+    name = func if isinstance(func, str) else _torch.operator_name(func)
+    if name is None:
+        package = (getattr(func, "__module__", None) or "torch").partition(".")[0]
+        name = func.__name__ if package in ("torch", "flexgrad") else f"{package}.{func.__name__}"
+    name = name.removeprefix("aten::").strip("_")
+    return _ALIASES.get(name, name)
+
+
+def rule(*ops: str | Callable[..., Any]) -> Callable[[R], R]:
+    """Register `function(op, *args, **kwargs)` as the rule of `ops`, given as functions or names.
+
+    Tensors arrive as objects with `dims`, a tuple. The rule returns the dims of the op's result as
+    a tuple, or a list of tuples for several results.
+    """
+    for op in ops:
+        if not (isinstance(op, str) or callable(op)):
+            raise TypeError(f"`rule` takes functions or their names, not {op!r}.")
+
+    def register(function: R) -> R:
+        RULES.update(dict.fromkeys(map(op_name, ops), function))
+        return function
+
+    return register
+
+
+def on(names: str, moves: bool = False) -> Callable[[R], R]:
+    """`rule` for the built-in table, with names separated by spaces."""
+    if moves:
+        MOVES.update(names.split())
+    return rule(*names.split())
+
+
+def axes(dim: int | Sequence[int] | None, ndim: int) -> list[int]:
+    """The axes that a `dim` argument names: all of them if it is None or empty."""
+    named = [dim] if isinstance(dim, int) else dim
+    return sorted(axis % ndim for axis in named) if named and ndim else list(range(ndim))
+
+
+def spread(args: Sequence[Any], keyword: Any = None) -> Sequence[Any]:
+    """The sizes of a call that takes either `f(2, 3)` or `f((2, 3))`."""
+    if keyword is not None:
+        return keyword
+    return args[0] if len(args) == 1 and isinstance(args[0], Sequence) else args

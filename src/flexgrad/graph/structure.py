@@ -1,0 +1,182 @@
+"""A traced model, solved: which tensors and attributes each atom sizes, and how to change them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..resize.layers import rule_for, tensor_of
+from ..resize.transaction import Transaction
+from . import attributes, dims, naming
+from .dims import Atom, Dim
+from .layout import find_blocks
+from .record import Read, Slot
+from .sandbox import copy_example
+from .sizes import Attribute
+from .solve import evaluate, expand, leaves, solve, symbols
+from .tracer import record_model
+from .watcher import rerun
+
+
+class Structure:
+    def __init__(self, model: nn.Module, example: Any) -> None:
+        self.model, self.example = model, copy_example(example)
+        self.paths = {module: path or type(model).__name__ for path, module in model.named_modules()}
+        held = attributes.find_attributes(model)
+        self.record = record = record_model(model, self.example, held)
+        self.slots = {id(slot.tensor): slot for slot in record.slots}
+
+        equations = record.ledger.equations
+        sides = [*(("sub", e.left, e.right) for e in equations), *record.named.values()]
+        read = {leaf for side in sides for leaf in leaves(side) if isinstance(leaf, Attribute)}
+        for dim, why in record.grow_only:
+            if not isinstance(dims.find(dim), Atom) and "output" not in why:
+                dims.pin(dim, why)  # New entries would come between the old ones.
+        known = solve([*attributes.layer_equations(read, record.slots), *equations], record.named)
+
+        self.uses: dict[Atom, list[tuple[Slot, int]]] = defaultdict(list)
+        for slot in record.slots:
+            for axis in range(len(slot.dims) * slot.reached):
+                for atom in dict.fromkeys(dims.atoms(slot.span(axis))):
+                    self.uses[atom].append((slot, axis))
+        self.reads: dict[Atom, list[Read]] = defaultdict(list)
+        for found in record.reads:
+            for atom in dims.atoms(found.dim):
+                self.reads[atom].append(found)
+        self.grow_only = {atom: why for dim, why in record.grow_only for atom in dims.atoms(dim)}
+        spans = {slot.span(axis) for uses in self.uses.values() for slot, axis in uses}
+        self.blocks = find_blocks(record.seen | spans)
+
+        unread = [a for a in held if a not in read and a not in known and naming.is_size_name(a.name)]
+        unread = [attribute for attribute in unread if not attributes.layer_keeps(attribute)]
+        # For each attribute that follows, what it may equal. It changes when all of these agree.
+        self.sizes = {a: [size] for a, size in known.items() if symbols(size)}
+        for attribute, options in naming.by_name(unread, model, record, self.uses).items():
+            self.sizes[attribute] = [expand(option, {}) for option in options]
+        self._state = self._snapshot()
+
+    def pins(self, dim: Dim) -> list[str]:
+        """What keeps `dim`, or parts of it, from shrinking."""
+        found = (atom.pin or self.grow_only.get(atom) for atom in dims.atoms(dim))
+        return list(dict.fromkeys(filter(None, found)))
+
+    def inner_atoms(self, dim: Dim) -> Iterator[Atom]:
+        """The atoms of `dim` that lie within larger units, as a head's width does."""
+        for term in dims.terms(dim):
+            free = [factor for factor in dims.factors(term) if not dims.is_pinned(factor)]
+            if free and isinstance(free[0], dims.Sum):
+                yield from self.inner_atoms(free[0])
+            yield from (atom for inner in free[1:] for atom in dims.atoms(inner) if not atom.blocks)
+
+    def attributes_of(self, atom: Atom) -> list[Attribute]:
+        following = [a for a, sizes in self.sizes.items() if any(atom in symbols(s) for s in sizes)]
+        return [attribute for attribute in following if not attributes.layer_keeps(attribute)]
+
+    def outputs_of(self, layer: nn.Module) -> Dim | None:
+        """The dim of the layer's outputs that its parameters size."""
+        rule = rule_for(layer)
+        side = rule.sides(layer).get("out") if rule else None
+        for axis in side.axes[:1] if side else ():
+            if slot := self.slots.get(id(dict(layer.named_parameters()).get(axis.name))):
+                return slot.span(axis.dim) if slot.reached else None
+        call = self.record.calls.get(layer)
+        if call is None or not call.outputs:
+            return None
+        own = {self.slots.get(id(parameter)) for parameter in layer.parameters()}
+
+        def rank(dim: Dim) -> tuple[bool, int]:
+            uses = [slot for atom in dims.atoms(dim) for slot, _ in self.uses.get(atom, ())]
+            count = sum(slot in own for slot in uses) if own else len(uses)
+            return count > 0 and not dims.is_pinned(dim), count
+
+        best = max(reversed(call.outputs[0].dims), key=rank, default=None)
+        return best if best and rank(best)[1] else None
+
+    def _snapshot(self) -> dict[str, Any]:
+        state: dict[str, Any] = {}
+        for path, module in self.model.named_modules(remove_duplicate=False):
+            state[path] = module
+            for name, parameter in module.named_parameters(path, False, remove_duplicate=False):
+                state[name] = id(parameter), parameter.shape
+        for slot in self.record.slots:
+            if not slot.is_parameter and not all(map(dims.is_pinned, slot.dims)):
+                state[slot.path] = getattr(getattr(slot.module, slot.name, None), "shape", None)
+        for a in self.sizes:
+            if a.owner is a.module:  # A config may be shared with other models.
+                state[f"{self.paths[a.module]}.{a.path}"] = vars(a.owner).get(a.name)
+        return state
+
+    def check_fresh(self) -> None:
+        now = self._snapshot()
+        if now != self._state:
+            changed = next(key for key in (*self._state, *now) if now.get(key) != self._state.get(key))
+            raise RuntimeError(
+                f"This graph is stale: {changed} was changed, and not through the graph. "
+                "Call `fg.trace` again."
+            )
+
+    def touched(self, atoms: Mapping[Atom, Any]) -> Iterator[tuple[Slot, int]]:
+        yield from dict.fromkeys(use for atom in atoms for use in self.uses.get(atom, ()))
+
+    @contextmanager
+    def resized(self, sizes: Mapping[Atom, int]) -> Iterator[None]:
+        """Within this, dims have the sizes that they will have."""
+        before = {atom: atom.size for atom in sizes}
+        try:
+            _assign(sizes)
+            yield
+        finally:
+            _assign(before)
+
+    def run(self) -> list[Tensor]:
+        try:
+            return rerun(self.model, self.example, self.record)
+        except Exception as error:
+            raise RuntimeError(
+                f"Nothing was edited, because the example did not run as traced: {error}\n"
+                "If the model was changed since, trace it again. If it keeps a size where the "
+                "trace cannot see it, name that with `fg.graph.size_attribute`, or leave the layer "
+                "alone."
+            ) from error
+
+    def commit(
+        self, transaction: Transaction, sizes: Mapping[Atom, int], optimizer: Any, also: Any
+    ) -> list[Tensor]:
+        """Apply the staged edits, after which atoms have `sizes`. Returns the example's outputs."""
+        outputs: list[Tensor] = []
+        with self.resized(sizes):
+            for slot, _ in self.touched(sizes):
+                for layer in slot.layers:
+                    transaction.refresh(layer)
+            for (module, path), value in self._attributes(sizes).items():
+                transaction.set(module, path, value, record=True)
+            transaction.commit(
+                optimizer=optimizer,
+                also=also,
+                root=self.model,
+                check=lambda: outputs.extend(self.run()),
+            )
+        _assign(sizes)
+        self._state = self._snapshot()
+        return outputs
+
+    def _attributes(self, changed: Mapping[Atom, int]) -> dict[tuple[nn.Module, str], Any]:
+        values: dict[tuple[nn.Module, str], Any] = {}
+        for attribute, options in self.sizes.items():
+            if all(symbols(option).isdisjoint(changed) for option in options):
+                continue
+            value, *others = set(map(evaluate, options))
+            if not others and not attributes.layer_keeps(attribute):
+                key = attribute.module, attribute.path
+                held = values.get(key, tensor_of(*key))
+                values[key] = attributes.with_value(held, attribute.index, int(value))
+        return values
+
+
+def _assign(sizes: Mapping[Atom, int]) -> None:
+    for atom, size in sizes.items():
+        atom.size = size

@@ -1,0 +1,205 @@
+"""Tracing: run the example, and apply each op's rule to the dims of its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from .. import _torch
+from ..resize.layers import rule_for
+from ..tensor import Bits, FlexTensor, Signs
+from . import attributes, dims
+from .dims import Atom, Dim
+from .record import Call, Op, Record, Slot, Step, Value
+from .rules import lookup
+from .sandbox import copy_example, sandbox, tensors_in
+from .sizes import Attribute, Ledger, Size
+from .watcher import TensorMap, Watcher, flat
+
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+
+
+def record_model(model: nn.Module, example: Any, held: list[Attribute]) -> Record:
+    """Trace in eval mode, and in training mode too if that may reach more parameters."""
+    record = Record(Ledger(), list(_slots(model)))
+    _Tracer(model, record).run(example, held, training=False)
+    if any(slot.is_parameter and not slot.reached for slot in record.slots):
+        try:
+            _Tracer(model, record).run(example, held, training=True)
+        except Exception:  # Training may need other inputs, such as targets.
+            pass
+    return record
+
+
+def _slots(model: nn.Module) -> Iterator[Slot]:
+    slots: dict[int, Slot] = {}
+    for prefix, module in model.named_modules():
+        buffers = module.named_buffers(recurse=False)
+        saved = [(name, buffer) for name, buffer in buffers if _torch.is_saved_buffer(module, name)]
+        for name, tensor in [*module.named_parameters(recurse=False), *saved]:
+            path = f"{prefix}.{name}".lstrip(".")
+            if nn.parameter.is_lazy(tensor):
+                raise ValueError(f"{path} has no shape yet. Run the model once before tracing it.")
+            if id(tensor) not in slots:
+                shape = tuple(map(Atom, tensor.shape))
+                slots[id(tensor)] = Slot(path, module, name, shape, isinstance(tensor, nn.Parameter))
+    for layer in filter(rule_for, model.modules()):
+        for tensor in (*layer.parameters(), *layer.buffers()):
+            if id(tensor) in slots:
+                slots[id(tensor)].layers.append(layer)
+    yield from slots.values()
+
+
+class _Tracer(Watcher):
+    def __init__(self, model: nn.Module, record: Record) -> None:
+        super().__init__(model)
+        self.model, self.record, self.ledger = model, record, record.ledger
+        self.names = {module: name or "the model" for name, module in model.named_modules()}
+        self.stack: list[tuple[nn.Module, list[Value]]] = [(model, [])]
+        self.values: TensorMap[Value] = TensorMap()
+        self.packed: TensorMap[Value] = TensorMap()  # from storage to the tensor that it serves
+        self.steps: list[Step] = []
+
+    def run(self, example: Any, held: list[Attribute], training: bool) -> None:
+        args, kwargs = copy_example(example)
+        with sandbox(self.model, training), ExitStack() as stack:
+            for slot in self.record.slots:
+                binary = isinstance(slot.tensor, Signs)
+                self._bind(slot.tensor, Value(slot.dims, (slot,), binary, slot=slot))
+            for tensor in tensors_in((args, kwargs), caches=True):
+                shape = tuple(Atom(n, "it is a dim of the model's input") for n in tensor.shape)
+                self._bind(tensor, Value(shape, from_input=True))
+            stack.enter_context(register_module_forward_pre_hook(self._enter))
+            stack.enter_context(register_module_forward_hook(self._leave, always_call=True))
+            stack.enter_context(attributes.tracked(held, self.ledger))
+            self.ledger.where = self._where()
+            with self.watching():
+                output = self.model(*args, **kwargs)
+                self.record.named.update(attributes.named_sizes(held))
+            outputs = [self._value(tensor).dims for tensor in tensors_in(output)]
+        why = "it is a dim of the model's output"
+        self.record.grow_only += [(dim, why) for shape in outputs for dim in shape]
+        if not training:
+            self.record.steps, self.record.outputs = self.steps, outputs
+
+    def _where(self) -> str:
+        return self.names[self.stack[-1][0]]
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        if module in self.names:
+            self.stack.append((module, self._known(args)))
+            self.ledger.where = self._where()
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if module is self.stack[-1][0] and len(self.stack) > 1:
+            outputs = self._known(output.values() if isinstance(output, dict) else [output])
+            self.record.calls.setdefault(module, Call(self.stack.pop()[1], outputs))
+            self.ledger.where = self._where()
+
+    def _known(self, items: Any) -> list[Value]:
+        found = (self.values.get(item) for item in flat(items) if isinstance(item, Tensor))
+        return [value for value in found if value]
+
+    def _bind(self, tensor: Tensor, value: Value) -> None:
+        self.values[tensor] = value
+        if isinstance(tensor, FlexTensor):
+            for name in tensor.stored:
+                if (storage := vars(tensor).get(name)) is not None:
+                    self.packed[storage] = value
+
+    def _value(self, tensor: Tensor) -> Value:
+        value = self.values.get(tensor)
+        if value is None:
+            why = f"{self._where()} combines it with a tensor that is not in the state dict"
+            self.values[tensor] = value = Value(tuple(Atom(n, why) for n in tensor.shape))
+        if owner := self.packed.get(tensor):
+            for dim in owner.dims:
+                dims.pin(dim, f"{self._where()} computes on packed storage")
+            if owner.slot:
+                owner.slot.reached = True
+        if value.slot:
+            value.slot.reached = True
+        for dim, why in value.counts:
+            dims.pin(dim, why)
+        value.is_mask = tensor.dtype in (torch.bool, torch.uint8) or isinstance(tensor, Bits)
+        return value
+
+    def _traced(self, item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return self._value(item)
+        if isinstance(item, list | tuple):
+            return (list if isinstance(item, list) else tuple)(map(self._traced, item))
+        return item
+
+    def call(self, name: str, func: Any, args: Any, kwargs: Any, hidden: bool = False) -> Any:
+        # What torch itself does with sizes is the rules' business.
+        listening, self.ledger.listening = self.ledger.listening, False
+        try:
+            return super().call(name, func, args, kwargs, hidden)
+        finally:
+            self.ledger.listening = listening
+
+    def sizes(self, name: str, args: Any, kwargs: Any, result: Any) -> Any:
+        value = self.values.get(args[0])
+        if value is None or isinstance(result, bool):
+            return result
+        if name == "len":
+            dims.pin(value.dims[0], f"the code of {self._where()} takes its `len`")
+            return result
+        if isinstance(result, torch.Size):
+            return torch.Size(list(map(self._size, value.dims, result)))
+        if name == "size":
+            return self._size(value.dims[args[1] if len(args) > 1 else kwargs["dim"]], result)
+        return self._size(dims.Product(value.dims), result)
+
+    def _size(self, dim: Dim, size: int) -> int:
+        return size if dims.is_pinned(dim) else Size(size, dim, self.ledger)
+
+    def observe(
+        self, name: str, args: Any, kwargs: Any, arguments: list[Any], results: list[Tensor]
+    ) -> None:
+        inputs = [self._value(item) for item in arguments if isinstance(item, Tensor)]
+        op = Op(self.record, f"`{name}` in {self._where()}", self.stack[-1][0], results)
+        outputs = self._apply(name, op, args, kwargs)
+        if outputs is None:
+            why = "has no rule" if lookup(name) is None else "has no rule for these arguments"
+            op.pin(*(dim for value in inputs for dim in value.dims), why=why)
+            outputs = [Value(tuple(Atom(n, f"{op.label} {why}") for n in s)) for s in op.shapes]
+            op.explained.clear()
+        for item in arguments:
+            if isinstance(item, Size) and id(item) not in op.explained:
+                self.ledger.keep(item, op.label)
+        from_input = any(value.from_input for value in inputs)
+        for tensor, value in zip(results, outputs, strict=True):
+            if from_input and not value.from_input and value not in inputs:
+                value = replace(value, from_input=True)
+            self._bind(tensor, value)
+            if name != "expand":  # Its copies are all alike, so any of them may go.
+                self.record.seen.update(value.dims)
+
+    def _apply(self, name: str, op: Op, args: Any, kwargs: Any) -> list[Value] | None:
+        """The op's results according to its rule, if it has one that fits this call."""
+        rule = lookup(name)
+        if rule is None or kwargs.get("out") is not None:
+            return None
+        options = {_KEYWORDS.get(k, k): self._traced(v) for k, v in kwargs.items() if k != "out"}
+        try:
+            answer = rule(op, *self._traced(args), **options)
+        except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
+            if getattr(rule, "func", rule).__module__.startswith(f"{__package__}."):
+                return None  # a form of the call that the rule does not know
+            raise RuntimeError(f"The rule for {op.label} failed: {error}") from error
+        if answer is None:
+            return None
+        answers = answer if isinstance(answer, list) else [answer]
+        values = [item if isinstance(item, Value) else Value(tuple(item)) for item in answers]
+        return values if [value.shape for value in values] == op.shapes else None
+
+    def step(self, name: str, results: list[Tensor]) -> None:
+        self.steps.append(Step(name, self._where(), [value.dims for value in self._known(results)]))

@@ -1,0 +1,152 @@
+"""Watching the ops of a run, and checking an edited model against its trace."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .. import _torch
+from . import dims
+from .record import Record
+from .rules import MOVES, op_name
+from .sandbox import copy_example, sandbox, tensors_in
+
+T = TypeVar("T")
+
+# These tell nothing that an edit changes, or nothing that the model can compute with.
+_METADATA = frozenset(
+    """dtype device layout ndim dim ndimension stride storage_offset element_size get_device grad
+    grad_fn is_contiguous is_floating_point is_complex is_cuda is_cpu is_meta is_mps is_xpu is_leaf
+    is_nested is_sparse is_quantized is_mkldnn is_inference names hash repr format register_hook
+    retain_grad version set_grad_enabled""".split()
+)
+SIZES = frozenset("shape size numel nelement len".split())
+# Through these, a tensor's values can choose the ops that follow, or their shapes.
+_BRANCHES = frozenset("nonzero argwhere unique unique_consecutive masked_select bincount".split())
+
+
+class TensorMap(Generic[T]):
+    """A map from tensors, by identity, that lets them be freed."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Tensor], T]] = {}
+
+    def __setitem__(self, tensor: Tensor, value: T) -> None:
+        self._entries[id(tensor)] = weakref.ref(tensor), value
+
+    def get(self, tensor: Tensor) -> T | None:
+        entry = self._entries.get(id(tensor))
+        return entry[1] if entry and entry[0]() is tensor else None
+
+
+def flat(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        if isinstance(item, list | tuple):
+            yield from flat(item)
+        elif isinstance(item, slice):
+            yield from (item.start, item.stop, item.step)
+        else:
+            yield item
+
+
+class Watcher(TorchFunctionMode):
+    """Sees each torch call of a model, and each op that TorchScript or C++ runs behind them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._behind = _torch.DispatchWatcher(self._hidden)
+        self._learned: TensorMap[bool] = TensorMap()
+        for parameter in model.parameters():
+            self._learned[parameter] = True
+        # Once learned values have steered the run, an edit may change the rest of it.
+        self.steered = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with self._behind, self:
+            yield
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = op_name(func)
+        if name in _METADATA:
+            return func(*args, **(kwargs or {}))
+        return self._behind.unwatched(self.call, (name, func, args, kwargs or {}), {})
+
+    def _hidden(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self.call(op_name(func), func, args, kwargs, hidden=True)
+
+    def call(self, name: str, func: Any, args: Any, kwargs: Any, hidden: bool = False) -> Any:
+        result = func(*args, **kwargs)
+        if name in SIZES or (name == "requires_grad" and isinstance(result, bool)):
+            return self.sizes(name, args, kwargs, result)
+        arguments = list(flat((*args, *kwargs.values())))
+        results = [item for item in flat([result]) if isinstance(item, Tensor)]
+        self.observe(name, args, kwargs, arguments, results)
+        learned = [a for a in arguments if isinstance(a, Tensor) and self._learned.get(a)]
+        if learned:
+            for tensor in results or ([args[0]] if name == "setitem" else []):
+                self._learned[tensor] = True
+            self.steered |= (
+                name in _BRANCHES
+                or (not results and result is not None)
+                or (name == "where" and len(arguments) == 1)
+                or (name == "getitem" and any(tensor is not args[0] for tensor in learned))
+            )
+            if results and not (self.steered or hidden or name in MOVES):
+                self.step(name, results)
+        return result
+
+    def sizes(self, name: str, args: Any, kwargs: Any, result: Any) -> Any:
+        return result
+
+    def observe(
+        self, name: str, args: Any, kwargs: Any, arguments: list[Any], results: list[Tensor]
+    ) -> None:
+        """Called for every op. `arguments` holds the leaves of `args` and `kwargs`."""
+
+    def step(self, name: str, results: list[Tensor]) -> None:
+        """Called for the ops that every run of the example must repeat."""
+
+
+class Mismatch(Exception):
+    pass
+
+
+class _Checker(Watcher):
+    def __init__(self, model: nn.Module, record: Record) -> None:
+        super().__init__(model)
+        self.expected = iter(record.steps)
+
+    def step(self, name: str, results: list[Tensor]) -> None:
+        step = next(self.expected, None)
+        if step is None or step.name != name:
+            instead = f" instead of `{step.name}` in {step.where}" if step else ""
+            raise Mismatch(f"the model now runs `{name}`{instead}")
+        _compare(f"`{name}` in {step.where}", results, step.outputs)
+
+
+def _compare(what: str, results: list[Tensor], expected: list[tuple[dims.Dim, ...]]) -> None:
+    got = [tuple(result.shape) for result in results]
+    wanted = [tuple(map(dims.size, shape)) for shape in expected]
+    if got != wanted:
+        raise Mismatch(f"{what} gives the shapes {got} instead of {wanted}")
+
+
+def rerun(model: nn.Module, example: Any, record: Record) -> list[Tensor]:
+    """The example's outputs. Raises unless the traced ops run, with the shapes that dims predict."""
+    args, kwargs = copy_example(example)
+    checker = _Checker(model, record)
+    with sandbox(model):
+        with checker.watching():
+            output = model(*args, **kwargs)
+        outputs = tensors_in(output)
+    if step := next(checker.expected, None):
+        raise Mismatch(f"the model no longer runs `{step.name}` in {step.where}")
+    if not checker.steered:
+        _compare("the model", outputs, record.outputs)
+    return outputs
