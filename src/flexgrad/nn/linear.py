@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import kernels
+from ..resize.layers import resizes_like
 from ..tensor import Signs, bits
 from ..tensor.words import word_count
 
@@ -30,6 +31,7 @@ def checked_size(name: str, size: int) -> int:
     return size
 
 
+@resizes_like(nn.Linear)
 class BinaryLinear(nn.Module):
     """`nn.Linear` with a `Signs` weight. The input may be `Signs`, `Bits` or floats.
 

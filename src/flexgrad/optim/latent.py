@@ -136,6 +136,11 @@ class Latent(Optimizer):
             state["shadow"].copy_(torch.where(written, _seed(parameter, group), state["shadow"]))
             state["seen"] = parameter.detach().clone()
 
+    def _companions(self, parameter: Tensor) -> dict[str, Callable[[Any], Tensor]]:
+        """The state that a resize edits in place, each as a function of the new entries."""
+        group = next(group for member, group in self._members() if member is parameter)
+        return {"shadow": lambda new: _seed(new, group), "seen": lambda new: new}
+
     def _members(self) -> list[tuple[Any, dict[str, Any]]]:
         return [(parameter, group) for group in self.param_groups for parameter in group["params"]]
 
@@ -194,7 +199,7 @@ class Latent(Optimizer):
         super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
         # The inner optimizer knows the shadows by identity, so they are filled and not replaced.
         for parameter, shadow, index in zip(parameters, shadows, saved, strict=True):
-            shadow.detach().copy_(state_dict["state"][index]["shadow"])
+            shadow.data = state_dict["state"][index]["shadow"].detach().to(shadow, copy=True)
             self.state[parameter]["shadow"] = shadow
 
     def __getstate__(self) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flexgrad.resize import census
-from flexgrad.resize.edit import AnyEdit, GroupedEdit
-from flexgrad.resize.tensors import edited
+from . import census
+from .edit import AnyEdit, GroupedEdit
+from .tensors import edited
 
 AGES = "flexgrad_ages"
 STALE = "flexgrad_stale"

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flexgrad.resize import tensors
-from flexgrad.resize.arguments import as_count, as_mask, as_selection, as_tensor
-from flexgrad.resize.edit import Edit
-from flexgrad.resize.layers import tensor_of
-from flexgrad.resize.optimizers import StateChanges, checked_optimizers
-from flexgrad.resize.targets import (
+from . import tensors
+from .arguments import as_count, as_mask, as_selection, as_tensor
+from .edit import Edit
+from .layers import tensor_of
+from .targets import (
     Target,
     checked_rule,
     members,
@@ -21,7 +20,7 @@ from flexgrad.resize.targets import (
     own_values,
     resolve,
 )
-from flexgrad.resize.transaction import Transaction
+from .transaction import Transaction
 
 
 def grow(
@@ -117,29 +116,30 @@ def replace(target: Any, values: Any, *, optimizer: Any = None) -> None:
 
 def reset_state(target: Any, index: Any = None, dim: Any = None, *, optimizer: Any) -> None:
     """Have the entries at `index`, or all, train as new ones. Values and `.grad` stay."""
-    Transaction()  # It refuses to start during backward.
-    plans: dict[Tensor, dict[int, Any]] = {}
+    if optimizer is None:
+        raise ValueError("`optimizer` must name the optimizer whose state is to be reset.")
+    transaction = Transaction()
     for thing, name, own in members(target, dim=dim):
         if index is None:
-            plans |= {p: {} for p in ([thing] if isinstance(thing, Tensor) else thing.parameters())}
+            for param in [thing] if isinstance(thing, Tensor) else thing.parameters():
+                transaction.reset(param, None)
             continue
         each = resolve(thing, name, own["dim"])
         size = each.side.size
         new = as_mask(index, size, "index").nonzero().flatten()
         edit = Edit(0, size, torch.arange(size, device=new.device), new)
         for axis in each.side.axes:
-            plans.setdefault(each.tensor(axis), {})[axis.dim] = axis.edit(edit)
-    optimizers = checked_optimizers(optimizer, list(plans))
-    if not optimizers:
-        raise ValueError("`optimizer` must name the optimizer whose state is to be reset.")
-    changes = StateChanges(optimizers)
-    with torch.inference_mode(False), torch.no_grad():
-        for param, edits in plans.items():
-            if index is None:
-                changes.restart(param, param)
-            elif any(edit.count for edit in edits.values()):
-                changes.follow(param, list(edits.values()))
-    changes.commit()
+            if (
+                axis.groups > 1
+                and len(new)
+                and (new // (size // axis.groups)).bincount(minlength=axis.groups).unique().numel()
+                > 1
+            ):
+                raise ValueError(
+                    f"`index` must name the same number of channels in each of the {axis.groups} groups of {name}."
+                )
+            transaction.reset(each.tensor(axis), axis.edit(edit))
+    transaction.commit(optimizer=optimizer)
 
 
 def _rearrange(
@@ -155,15 +155,13 @@ def _rearrange(
 
 
 def _common_size(targets: list[Target]) -> int:
-    if not targets:
-        raise ValueError("`target` is empty. Name at least one tensor or layer.")
     if len({each.side.size for each in targets}) > 1:
         lengths = ", ".join(f"{each.name} has {each.side.size}" for each in targets)
         raise ValueError(
             f"Targets that are edited together need the same number of entries, but {lengths}. "
             "Check `dim`, which may be a list with one item for each target."
         )
-    return targets[0].side.size
+    return targets[0].side.size if targets else 0
 
 
 def _check_init(init: Any, target: Target) -> None:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..tensor import Bits, FlexTensor
+
 
 def flattened(given: Any, argument: str, kinds: tuple[type, ...], expected: str) -> list[Any]:
     """One object, or any nest of lists and dicts of them, as a list without repeats."""
@@ -56,7 +58,9 @@ def as_selection(given: Any, size: int, argument: str) -> Tensor:
     """A mask of length `size`, or int64 indices in `range(size)`."""
     if isinstance(given, slice):
         given = range(size)[given]
-    index = as_tensor(given, argument)
+    index = as_tensor(given, argument).detach()
+    if isinstance(index, FlexTensor):
+        index = index.bool() if isinstance(index, Bits) else index.long()
     if index.dtype == torch.bool:
         if index.shape != (size,):
             raise ValueError(

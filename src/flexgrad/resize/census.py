@@ -11,7 +11,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from flexgrad import _torch
+from .. import _torch
 
 # Called with every optimizer that is about to step.
 before_step: list[Callable[[Optimizer], None]] = []

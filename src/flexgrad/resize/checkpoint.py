@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from flexgrad.resize import sizes, tensors
-from flexgrad.resize.states import algorithm, spanned_dims
-from flexgrad.resize.transaction import Transaction
+from . import sizes, tensors
+from .layers import rule_for, tensor_of
+from .states import algorithm, spanned_dims
+from .transaction import Transaction
 
 
 class LoadReport(NamedTuple):
@@ -77,6 +78,7 @@ def _load_module(model: nn.Module, state_dict: Mapping[str, Any], strict: bool) 
             or any(id(t) in resized for t in [*module.parameters(), *module.buffers()])
         ):
             transaction.refresh(module)
+            _check_layer(module, name, transaction)
 
     def load() -> None:
         backups = [
@@ -94,6 +96,26 @@ def _load_module(model: nn.Module, state_dict: Mapping[str, Any], strict: bool) 
 
     transaction.commit(check=load)
     return report
+
+
+def _check_layer(layer: nn.Module, name: str, transaction: Transaction) -> None:
+    """Refuse shapes that contradict each other, which a stock load would have noticed."""
+    rule = rule_for(layer)
+    for side in rule.sides(layer).values() if rule else ():
+        own = [tensor_of(layer, axis.name) for axis in side.axes]
+        shapes = {
+            axis.name: tuple(transaction.shape(t)) for axis, t in zip(side.axes, own, strict=True)
+        }
+        same_rank = all(len(transaction.shape(tensor)) == tensor.ndim for tensor in own)
+        # Where a convolution's groups change, its old sides say nothing about the new shapes.
+        regrouped = getattr(layer, "transposed", False) and layer.groups != 1
+        if not same_rank or (
+            not regrouped and len({a.units(shapes[a.name][a.dim]) for a in side.axes}) > 1
+        ):
+            raise ValueError(
+                f"The checkpoint gives {name or 'the layer'!r} the shapes {shapes}, which make no "
+                f"{type(layer).__name__}."
+            )
 
 
 def _load_optimizer(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> LoadReport:

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flexgrad.resize.ages import AGES, Ages, any_along
-from flexgrad.resize.states import Group, State
+from .ages import AGES, Ages, any_along
+from .states import Group, State
 
 # Entries per piece on a CPU, so that a piece's temporaries stay in the cache.
 _PIECE = 1 << 16

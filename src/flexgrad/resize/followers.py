@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flexgrad.resize.edit import AnyEdit, Edit
+from .edit import AnyEdit, Edit
 
 # From the id of an edited tensor or module to its counterpart.
 Twin = dict[int, Any]

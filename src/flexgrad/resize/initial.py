@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from flexgrad import _torch
-from flexgrad.resize import sizes
-from flexgrad.resize.layers import rule_for, tensor_of
-from flexgrad.resize.tensors import blank
+from .. import _torch
+from . import sizes
+from .layers import rule_for, tensor_of
+from .tensors import stored_like, zeros
 
 
 def initial_values(
@@ -23,7 +23,7 @@ def initial_values(
     blanks = {id(tensor_of(layer, name)): shape for name, shape in shapes.items()}
 
     def stand_in_for(tensor: Tensor) -> Tensor:
-        return blank(tensor, blanks.get(id(tensor), tensor.shape))
+        return stored_like(zeros(tensor, blanks.get(id(tensor), tensor.shape)), tensor)
 
     with torch.no_grad():
         stand_in = _torch.copy_module(layer, stand_in_for)

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from flexgrad.resize.edit import AnyEdit, Edit
+from .edit import AnyEdit, Edit
+
+_Layer = TypeVar("_Layer", bound=type)
 
 
 @dataclass(frozen=True)
@@ -256,6 +258,20 @@ RULES: dict[type, Rule] = {
 }
 
 
+# The classes that users have described, whose other tensors are known not to follow.
+DESCRIBED: set[type] = set()
+
+
+def resizes_like(stock: type[nn.Module]) -> Callable[[_Layer], _Layer]:
+    """Mark a layer that has the tensors and size attributes of a stock one."""
+
+    def mark(kind: _Layer) -> _Layer:
+        RULES[kind] = RULES[stock]
+        return kind
+
+    return mark
+
+
 def rule_for(layer: nn.Module) -> Rule | None:
     return next((RULES[kind] for kind in type(layer).__mro__ if kind in RULES), None)
 
@@ -274,6 +290,7 @@ def register_layer(
         raise ValueError(f'`side` must be "in" or "out", not {side!r}.')
     if not isinstance(dims, Mapping) or not all(isinstance(dim, int) for dim in dims.values()):
         raise TypeError(f'`dims` must map names to dims, as in {{"weight": 0}}, not {dims!r}.')
+    DESCRIBED.add(kind)
     earlier = RULES.get(kind)
     table = earlier.table if isinstance(earlier, Table) else {}
     RULES[kind] = Table({**table, side: (dict(dims), size)})

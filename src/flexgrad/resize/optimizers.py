@@ -1,16 +1,16 @@
 """The optimizers of an edit: those that follow it, and those that were forgotten."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from flexgrad import _torch
-from flexgrad.resize import census, states
-from flexgrad.resize.ages import STALE, Stale
-from flexgrad.resize.arguments import flattened
-from flexgrad.resize.edit import AnyEdit
+from .. import _torch
+from . import census, states
+from .ages import STALE, Stale
+from .arguments import flattened
+from .edit import AnyEdit
 
 
 def checked_optimizers(given: Any, targets: Sequence[Tensor]) -> list[Optimizer]:
@@ -37,6 +37,18 @@ def _nested(optimizer: Optimizer, seen: list[Optimizer]) -> Iterator[Optimizer]:
             yield from _nested(inner, seen)
 
 
+def companions(
+    optimizers: Sequence[Optimizer], param: Tensor
+) -> Iterator[tuple[Tensor, Callable[[Tensor], Tensor]]]:
+    """State that is edited in place like `param`, each with its function of new values.
+
+    An optimizer declares these with a method `_companions(param) -> {key: function}`.
+    """
+    for optimizer in optimizers:
+        if hasattr(optimizer, "_companions") and (state := optimizer.state.get(param)):
+            yield from ((state[key], f) for key, f in optimizer._companions(param).items())
+
+
 def stale_error(optimizer: Optimizer, param: Tensor) -> RuntimeError:
     return RuntimeError(
         f"A parameter, now of shape {tuple(param.shape)}, was resized or reordered without this "
@@ -60,15 +72,16 @@ class StateChanges:
         self._histories: list[LBFGS] = []
 
     def follow(self, param: Tensor, edits: Sequence[AnyEdit]) -> None:
-        for optimizer, group in self._with_state(param):
-            if STALE in optimizer.state[param]:
+        for optimizer, group, state, kept in self._states_of(param):
+            if STALE in state:
                 raise stale_error(optimizer, param)
-            self._states.append((optimizer, param, states.followed(optimizer, group, param, edits)))
+            state = states.followed(optimizer, group, param, state, edits)
+            self._states.append((optimizer, param, state | kept))
 
     def restart(self, param: Tensor, values: Tensor) -> None:
-        for optimizer, group in self._with_state(param):
+        for optimizer, group, _, kept in self._states_of(param):
             state = states.restarted(optimizer, group, param, values)
-            self._states.append((optimizer, param, state))
+            self._states.append((optimizer, param, state | kept))
 
     def mark_forgotten(self, params: Sequence[Tensor]) -> None:
         """Have every other optimizer with state for `params` refuse its next step."""
@@ -92,13 +105,18 @@ class StateChanges:
             if state:
                 optimizer.state[param] = state
             else:
-                del optimizer.state[param]
+                optimizer.state.pop(param, None)
         for optimizer in self._histories:
             _torch.restart_lbfgs(optimizer)
 
-    def _with_state(self, param: Tensor) -> Iterator[tuple[Optimizer, states.Group]]:
+    def _states_of(
+        self, param: Tensor
+    ) -> Iterator[tuple[Optimizer, states.Group, states.State, states.State]]:
+        """Each optimizer with state for `param`: its group, its state, and its companions."""
         for optimizer, group in self._holders.get(id(param), ()):
             if isinstance(optimizer, LBFGS):
                 self._histories.append(optimizer)
-            elif optimizer.state.get(param):
-                yield optimizer, group
+            elif state := dict(optimizer.state.get(param, {})):
+                keys = optimizer._companions(param) if hasattr(optimizer, "_companions") else ()
+                kept = {key: state.pop(key) for key in keys}
+                yield optimizer, group, state, kept

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from flexgrad import _torch
-from flexgrad.resize.ages import AGES, Ages, any_along
-from flexgrad.resize.states import Group, State, algorithm, restarted
+from .. import _torch
+from .ages import AGES, Ages, any_along
+from .states import Group, State, algorithm, restarted
 
 # A cohort counts as old after this many steps in a row that its own state made no difference to.
 _AGREEMENTS = 100

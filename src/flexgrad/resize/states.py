@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from flexgrad.resize import tensors
-from flexgrad.resize.ages import AGES, Ages
-from flexgrad.resize.edit import AnyEdit, Edit, Fill, GroupedEdit
+from ..tensor import FlexTensor
+from . import tensors
+from .ages import AGES, Ages
+from .edit import AnyEdit, Edit, Fill, GroupedEdit
 
 State = dict[str, Any]
 Group = dict[str, Any]
@@ -64,10 +65,10 @@ def spanned_dims(key: str, value: Any, shape: Sequence[int]) -> list[int | None]
 
 
 def followed(
-    optimizer: optim.Optimizer, group: Group, param: Tensor, edits: Sequence[AnyEdit]
+    optimizer: optim.Optimizer, group: Group, param: Tensor, state: State, edits: Sequence[AnyEdit]
 ) -> State:
     """A new state for `param`, as it must be after `edits`."""
-    state = dict(optimizer.state[param])
+    state = dict(state)
     ages = state.pop(AGES, None)
     layouts = {key: spanned_dims(key, value, param.shape) for key, value in state.items()}
     for key, layout in layouts.items():
@@ -103,13 +104,14 @@ def followed(
 
 def restarted(optimizer: optim.Optimizer, group: Group, param: Tensor, values: Tensor) -> State:
     """The state of a parameter that starts again with `values`. Most optimizers make their own."""
-    state = optimizer.state[param]
-    zeros = torch.zeros(values.shape, dtype=param.dtype, device=param.device)
     if isinstance(optimizer, optim.Adagrad):  # It makes its state when it is built.
-        total = tensors.laid_out(zeros, param).fill_(_initial_sum(optimizer, param))
-        return {"step": torch.zeros_like(state["step"]), "sum": total}
+        total = tensors.zeros(param, values.shape).fill_(_initial_sum(optimizer, param))
+        step = torch.zeros_like(optimizer.state[param]["step"])
+        return {"step": step, "sum": tensors.laid_out(total, param)}
     if algorithm(type(optimizer)) == "SGD" and group["fused"]:  # All have a buffer, or none.
-        state = {"momentum_buffer": tensors.laid_out(zeros, param)}
+        state: State = {
+            "momentum_buffer": tensors.laid_out(tensors.zeros(param, values.shape), param)
+        }
         if group["dampening"] and values.ndim:
             everything, shape = Edit.append(0, len(values)), [0, *values.shape[1:]]
             state[AGES] = Ages({}, {}).after(everything, param, shape, 1)
@@ -127,6 +129,7 @@ def _label(optimizer: optim.Optimizer, group: Group, param: Tensor, ages: Ages |
         or (name == "SGD" and not group["dampening"])
         or (name == "Adagrad" and not group["lr_decay"])
         or _is_adafactor(optimizer, "variance")
+        or isinstance(param, FlexTensor)
         or not (name or _is_self_contained(optimizer))
     ):
         return 0

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from flexgrad import _torch
-from flexgrad.resize import census, corrections, shadows
-from flexgrad.resize.ages import AGES, STALE
-from flexgrad.resize.optimizers import stale_error
-from flexgrad.resize.states import CORRECTED, Group, algorithm
+from .. import _torch
+from . import census, corrections, shadows
+from .ages import AGES, STALE
+from .optimizers import stale_error
+from .states import CORRECTED, Group, algorithm
 
 _hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 # Shadows that have stepped, per `step` call in progress: a subclass's call nests its base's.

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from flexgrad.resize import tensors
-from flexgrad.resize.arguments import as_dim, as_tensor
-from flexgrad.resize.edit import AnyEdit, Edit, GroupedEdit
-from flexgrad.resize.initial import initial_values
-from flexgrad.resize.layers import Axis, Rule, Side, rule_for, tensor_of
-from flexgrad.resize.transaction import Transaction
+from . import tensors
+from .arguments import as_dim, as_tensor
+from .edit import AnyEdit, Edit, GroupedEdit
+from .initial import initial_values
+from .layers import DESCRIBED, Axis, Rule, Side, rule_for, tensor_of
+from .transaction import Transaction
 
 _DICTS = (Mapping, nn.ParameterDict, nn.ModuleDict)
 _LISTS = (list, tuple, nn.ParameterList, nn.ModuleList)
@@ -116,13 +116,13 @@ class Target:
         tensor = self.tensor(axis)
         if isinstance(init, Mapping):
             init = init.get(axis.name)
-        elif axis.name and not isinstance(tensor, nn.Parameter):
+        elif hasattr(self.thing, "reset_parameters") and not isinstance(tensor, nn.Parameter):
             return None  # Running statistics are not initialised like weights.
         if init is None:
-            return None if axis.name else tensors.default_fill(tensor)
+            return None if axis.name else 0
         if not callable(init):
             return init
-        values = tensors.plain_zeros(tensor, shape)
+        values = tensors.zeros(tensor, shape)
         # An initialiser of matrices refuses a bias, which then gets the layer's own values.
         beside_matrix = len(shape) < 2 and any(self.tensor(a).ndim > 1 for a in self.side.axes)
         with contextlib.suppress(*[ValueError] * beside_matrix), torch.no_grad():
@@ -172,6 +172,8 @@ def members(
         )
     is_dict = isinstance(target, _DICTS)
     items: dict[Any, Any] = dict(target.items() if is_dict else enumerate(target))  # type: ignore[union-attr,arg-type]
+    if not items and name == "`target`":
+        raise ValueError("`target` is empty. Name at least one tensor or layer.")
     shares = {}
     for argument, given in arguments.items():
         if is_dict and isinstance(given, _DICTS):
@@ -253,10 +255,12 @@ def _check_tensors(layer: nn.Module, side: Side, sides: Mapping[Any, Side]) -> N
                 f"dim {axis.dim}: the tensor was resized without the layer. Name every layer that "
                 "shares a tensor in one call, as in `fg.grow([embedding, head], 2)`."
             )
+    if type(layer) in DESCRIBED:
+        return
     known = {axis.name for other in sides.values() for axis in other.axes}
     registered = [*layer.named_parameters(remove_duplicate=False), *layer.named_buffers()]
     for key, tensor in registered:
-        if key not in known and (side.size in tensor.shape or key.partition("_")[0] in known):
+        if key not in known and (side.size in tensor.shape or key.endswith(("_orig", "_g", "_v"))):
             raise ValueError(
                 f"{name} has an extra tensor {key!r} of shape {tuple(tensor.shape)}, which may "
                 "have to follow. If it comes from weight_norm, spectral_norm or prune, remove "

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from flexgrad.resize.edit import AnyEdit, Edit, Fill, GroupedEdit
+from ..tensor import FlexTensor, fallback, plain
+from .edit import AnyEdit, Edit, Fill, GroupedEdit
 
 _CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
 
@@ -18,8 +19,8 @@ def check_resizable(tensor: Tensor, name: str) -> None:
             f"{name} is not a leaf: it was computed by {type(tensor.grad_fn).__name__}. "
             "Resize the parameter that it comes from."
         )
-    if tensor.layout != torch.strided:
-        raise ValueError(f"{name} has layout {tensor.layout}. Only dense tensors can be resized.")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise ValueError(f"{name} is sparse or nested. Only dense tensors can be resized.")
 
 
 def memory_order(tensor: Tensor) -> Sequence[int] | None:
@@ -31,47 +32,100 @@ def memory_order(tensor: Tensor) -> Sequence[int] | None:
         return _CHANNELS_LAST[tensor.ndim]
     if tensor.is_contiguous() or 0 in strides:
         return None
-    return sorted(range(tensor.ndim), key=lambda dim: (-strides[dim], tensor.shape[dim] == 1))
+    order = sorted(range(tensor.ndim), key=lambda dim: (-strides[dim], tensor.shape[dim] == 1))
+    return None if order == sorted(order) else order
 
 
 def laid_out(tensor: Tensor, like: Tensor) -> Tensor:
     """`tensor` in the memory format of `like`. Fused optimizers rely on equal strides."""
-    order = memory_order(like) if tensor.ndim == like.ndim else None
-    if order is None:
-        return tensor.contiguous()
-    if tensor.permute(*order).is_contiguous() and memory_order(tensor) == order:
+    if isinstance(tensor, FlexTensor) or tensor.is_sparse:
         return tensor
+    order = memory_order(like) if tensor.ndim == like.ndim else None
+    if (
+        memory_order(tensor) == order
+        and (tensor.permute(*order) if order else tensor).is_contiguous()
+    ):
+        return tensor
+    order = order or list(range(tensor.ndim))
     result = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
     return result.copy_(tensor)
 
 
-def converted(values: Tensor, like: Tensor) -> Tensor:
-    """`values` with the dtype and device of `like`."""
-    return values.detach().to(like.device, like.dtype)
+def zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """Plain zeros with the dtype and device of `like`."""
+    return torch.zeros(tuple(shape), dtype=like.dtype, device=like.device)
+
+
+def stored_like(values: Tensor, like: Tensor, *, copy: bool = False) -> Tensor:
+    """`values` with the type, dtype and device of `like`. A packed type rounds them."""
+    values = values.detach()
+    if isinstance(like, FlexTensor):
+        same = type(values) is type(like) and all(
+            getattr(values, name) == getattr(like, name) for name in like.settings
+        )
+        if same and values.raw.dtype == like.raw.dtype and values.dtype == like.dtype:  # type: ignore[attr-defined]
+            return values.to(like.device, copy=copy)
+        return like.like(values.to(like.device))
+    values = plain(values)
+    result = (
+        values.to(like.device, like.dtype, copy=copy)
+        if like.is_complex() or not values.is_complex()
+        else None
+    )
+    rounds = like.is_floating_point() or like.is_complex() or like.dtype == values.dtype
+    if result is None or not (rounds or torch.equal(result.to(values), values)):
+        raise ValueError(f"The new values do not fit a {like.dtype} tensor. Convert them first.")
+    return result
 
 
 def edited(tensor: Tensor, edit: AnyEdit, fill: Fill) -> Tensor:
     """An edited copy of `tensor`, whose new entries hold `fill`."""
-    if isinstance(edit, GroupedEdit):
-        return _edited_by_group(tensor, edit, fill)
-    if tensor.layout != torch.strided:
-        return _edited_sparse(tensor, edit)
-    return edit.apply(tensor, converted(fill, tensor) if isinstance(fill, Tensor) else fill)
+    if isinstance(tensor, FlexTensor):
+        with fallback("allow"):  # A type with no rules for these ops is unpacked and packed again.
+            return stored_like(_edited(tensor, edit, fill), tensor)
+    return _edited(tensor, edit, fill)
 
 
 def repeated_values(tensor: Tensor, edit: AnyEdit) -> Tensor:
-    """The values of the old entries that `edit` repeats."""
+    """The values of the old entries that the new entries of `edit` stand on."""
+    with fallback("allow"):
+        if isinstance(edit, GroupedEdit):
+            blocks = zip(tensor.tensor_split(len(edit.parts)), edit.parts, strict=True)
+            return torch.cat([repeated_values(*block) for block in blocks])
+        return tensor.index_select(edit.dim, edit.origins()[edit.new].to(tensor.device))
+
+
+def new_block(tensor: Tensor, shape: Sequence[int], edit: AnyEdit, fill: Tensor | float) -> Tensor:
+    """`fill` as a tensor like `tensor`: the entries that `edit` adds to one of `shape`."""
+    if not isinstance(fill, Tensor):
+        block = [edit.count if dim == edit.dim else size for dim, size in enumerate(shape)]
+        fill = torch.full(block, fill, dtype=torch.float64 if isinstance(fill, float) else None)
+    return stored_like(fill, tensor)
+
+
+def _edited(tensor: Tensor, edit: AnyEdit, fill: Fill) -> Tensor:
     if isinstance(edit, GroupedEdit):
-        blocks = tensor.tensor_split(len(edit.parts))
-        return torch.cat([repeated_values(*pair) for pair in zip(blocks, edit.parts, strict=True)])
-    return tensor.index_select(edit.dim, edit.origins()[edit.new].to(tensor.device))
+        groups = len(edit.parts)
+        fills = fill.tensor_split(groups) if isinstance(fill, Tensor) else [fill] * groups
+        blocks = zip(tensor.tensor_split(groups), edit.parts, fills, strict=True)
+        return torch.cat([_edited(*block) for block in blocks])
+    if tensor.is_sparse:
+        return _edited_sparse(tensor, edit)
+    if isinstance(tensor, FlexTensor):
+        return _edited_packed(tensor, edit, fill)
+    if isinstance(fill, Tensor) or (fill and not tensor.is_floating_point()):
+        fill = new_block(tensor, tensor.shape, edit, fill)
+    return edit.apply(tensor, fill)
 
 
-def _edited_by_group(tensor: Tensor, edit: GroupedEdit, fill: Fill) -> Tensor:
-    groups = len(edit.parts)
-    fills = fill.tensor_split(groups) if isinstance(fill, Tensor) else [fill] * groups
-    blocks = zip(tensor.tensor_split(groups), edit.parts, fills, strict=True)
-    return torch.cat([edited(*block) for block in blocks])
+def _edited_packed(tensor: Tensor, edit: Edit, fill: Fill) -> Tensor:
+    index = edit.index
+    if fill is not None and edit.count:
+        tensor = torch.cat([tensor, new_block(tensor, tensor.shape, edit, fill)], edit.dim)
+        if index is not None:
+            appended = torch.arange(edit.size, edit.size + edit.count, device=index.device)
+            index = index.index_copy(0, edit.new, appended)
+    return tensor if index is None else tensor.index_select(edit.dim, index.to(tensor.device))
 
 
 def _edited_sparse(gradient: Tensor, edit: Edit) -> Tensor:
@@ -86,43 +140,3 @@ def _edited_sparse(gradient: Tensor, edit: Edit) -> Tensor:
         values = edit.on(edit.dim - gradient.sparse_dim() + 1).apply(values, 0)
     shape = (*gradient.shape[: edit.dim], edit.length, *gradient.shape[edit.dim + 1 :])
     return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
-
-
-def swap(tensor: Tensor, contents: Tensor, gradient: Tensor | None) -> None:
-    """Give `tensor` other contents, unseen by autograd, so that swapping back undoes it all."""
-    tensor.grad = None
-    tensor.data = contents
-    tensor.grad = gradient
-
-
-def cut_old_graphs(tensor: Tensor) -> None:
-    """Make graphs built before now raise in backward, and give later ones a new accumulator."""
-    if tensor.requires_grad and not tensor.is_inference():
-        torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(_refuse_old_graph)
-    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        tensor.set_(tensor.data)  # type: ignore[call-overload]
-
-
-def _refuse_old_graph(gradients: object) -> None:
-    raise RuntimeError(
-        "This graph was built before one of its tensors was resized, so its gradient no longer "
-        "fits. Call backward() before the edit, or run the forward pass again after it."
-    )
-
-
-def blank(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """Zeros of the type, dtype and device of `like`."""
-    return torch.zeros(tuple(shape), dtype=like.dtype, device=like.device)
-
-
-def stored_like(values: Tensor, like: Tensor) -> Tensor:
-    """A copy of `values` with the type, dtype and device of `like`."""
-    return values.detach().to(like.device, like.dtype, copy=True)
-
-
-def plain_zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
-    return torch.zeros(tuple(shape), dtype=like.dtype, device=like.device)
-
-
-def default_fill(tensor: Tensor) -> float:
-    return 0

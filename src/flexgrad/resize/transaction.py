@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flexgrad import _torch
-from flexgrad.resize import sizes, tensors
-from flexgrad.resize.arguments import flattened
-from flexgrad.resize.edit import AnyEdit, Edit
-from flexgrad.resize.followers import find_twins, side_edits
-from flexgrad.resize.layers import rule_for
-from flexgrad.resize.optimizers import StateChanges, checked_optimizers
+from .. import _torch
+from . import adoption, sizes, tensors
+from .arguments import flattened
+from .edit import AnyEdit, Edit
+from .followers import find_twins, side_edits
+from .layers import rule_for
+from .optimizers import StateChanges, checked_optimizers, companions
 
 
 @dataclass
@@ -23,6 +23,8 @@ class _Staged:
     contents: Tensor
     edits: list[AnyEdit] = field(default_factory=list)
     replaced: bool = False
+    # The edits or the replacement are for the optimizers only.
+    state_only: bool = False
 
 
 class Transaction:
@@ -68,8 +70,17 @@ class Transaction:
         """Stage wholly new values of any shape, with fresh optimizer state and no gradient."""
         staged = self._stage(tensor)
         with torch.inference_mode(False), torch.no_grad():
-            staged.contents = tensors.stored_like(values, tensor)
+            staged.contents = tensors.stored_like(values, tensor, copy=True)
         staged.edits, staged.replaced = [], True
+
+    def reset(self, tensor: Tensor, edit: AnyEdit | None) -> None:
+        """Stage fresh optimizer state alone: for all entries, or for the new ones of `edit`."""
+        staged = self._stage(tensor)
+        staged.state_only = True
+        if edit is None:
+            staged.replaced = True
+        elif edit.count:
+            staged.edits.append(edit.filled(tensors.repeated_values(staged.contents, edit)))
 
     def set(self, module: nn.Module, path: str, value: object, *, record: bool = False) -> None:
         """Stage an attribute, such as "num_heads" or "config.n_head".
@@ -115,6 +126,7 @@ class Transaction:
         self._stage_followers(also, root)
         journal: list[sizes.Undo] = []
         with torch.inference_mode(False), torch.no_grad():
+            self._stage_companions(optimizers)
             changed, states = self._changes(optimizers)
             swaps = [
                 (s.tensor, tensors.laid_out(s.contents, s.tensor), self._gradient(s))
@@ -122,8 +134,9 @@ class Transaction:
             ]
         try:
             for tensor, contents, gradient in swaps:
-                journal.append(partial(tensors.swap, tensor, tensor.data, tensor.grad))
-                tensors.swap(tensor, contents, gradient)
+                adoption.guard_old_graphs(tensor)
+                journal.append(partial(adoption.swap, tensor, tensor.data, tensor.grad))
+                adoption.swap(tensor, contents, gradient)
             self._assign_attributes(journal)
             torch.clear_autocast_cache()
             if check is not None:
@@ -134,9 +147,8 @@ class Transaction:
             raise
         finally:
             torch.clear_autocast_cache()
-        with torch.inference_mode(False), torch.enable_grad():
-            for staged in changed:
-                tensors.cut_old_graphs(staged.tensor)
+        for staged in changed:
+            adoption.cut_old_graphs(staged.tensor)
         states.commit()
         for layer in self._layers.values():
             if isinstance(layer, nn.RNNBase):
@@ -148,14 +160,26 @@ class Transaction:
             self._staged[id(tensor)] = _Staged(tensor, tensor.data)
         return self._staged[id(tensor)]
 
+    def _stage_companions(self, optimizers: Sequence[Any]) -> None:
+        for staged in list(self._staged.values()):
+            for companion, derive in companions(optimizers, staged.tensor):
+                if staged.replaced:
+                    self.replace(companion, derive(staged.contents))
+                for edit in staged.edits:
+                    values, shape = edit.values, self.shape(companion)
+                    if values is not None and edit.count:
+                        values = derive(tensors.new_block(staged.tensor, shape, edit, values))
+                    self.edit(companion, edit.filled(values))
+
     def _changes(self, optimizers: Sequence[Any]) -> tuple[list[_Staged], StateChanges]:
-        changed = [s for s in self._staged.values() if s.edits or s.replaced]
-        states = StateChanges(optimizers)
-        for staged in changed:
+        changed, states = [], StateChanges(optimizers)
+        for staged in self._staged.values():
             if staged.replaced:
                 states.restart(staged.tensor, staged.contents)
-            else:
+            elif staged.edits:
                 states.follow(staged.tensor, staged.edits)
+            if (staged.replaced or staged.edits) and not staged.state_only:
+                changed.append(staged)
         states.mark_forgotten([staged.tensor for staged in changed])
         return changed, states
 
@@ -165,7 +189,7 @@ class Transaction:
             return None
         for edit in staged.edits:
             gradient = tensors.edited(gradient, edit, 0)
-        return gradient if gradient.is_sparse else tensors.laid_out(gradient, staged.tensor)
+        return tensors.laid_out(gradient, staged.tensor)
 
     def _stage_followers(self, also: Any, root: nn.Module | None) -> None:
         followers = flattened(also, "also", (Tensor, nn.Module), "tensors and modules")

@@ -1,0 +1,122 @@
+"""Resizing against hand-written code: `python benchmarks/resize.py edits|steps|creep`."""
+
+import argparse
+import resource
+import statistics
+import time
+from functools import partial
+
+import torch
+from timing import race
+from torch import nn, optim
+
+import flexgrad as fg
+
+OPTIMIZERS = {
+    "Adam": optim.Adam,
+    "Adam-foreach": partial(optim.Adam, foreach=True),
+    "Adam-fused": partial(optim.Adam, fused=True),
+    "SGD": partial(optim.SGD, momentum=0.9),
+    **{name: getattr(optim, name) for name in ("Adamax", "NAdam", "RAdam", "ASGD")},
+}
+
+
+def trained(rows, width, make=optim.Adam):
+    weight = nn.Parameter(torch.randn(rows, width))
+    optimizer = make([weight])
+    weight.grad = torch.randn_like(weight)
+    optimizer.step()
+    return weight, optimizer
+
+
+def edits(args):
+    """Each contender adds a tenth to the rows, and then removes as many by a random mask."""
+    for rows in args.rows or (1_000_000, 10_000_000):
+        new = torch.randn(rows // 10, args.width)
+        remove = torch.randperm(rows + len(new)) < len(new)
+        weight, adam = trained(rows, args.width)
+        weight.grad = None
+        plain = [torch.randn(rows, args.width) for _ in range(3)]
+
+        def cat(plain=plain, new=new):
+            extras = new, torch.zeros_like(new), torch.zeros_like(new)
+            plain[:] = [torch.cat(pair) for pair in zip(plain, extras, strict=True)]
+
+        def mask(plain=plain, remove=remove):
+            keep = ~remove
+            plain[:] = [tensor[keep] for tensor in plain]
+
+        calls = {
+            "grow": partial(fg.grow, weight, new, optimizer=adam),
+            "cat": cat,
+            "shrink": partial(fg.shrink, weight, remove, optimizer=adam),
+            "mask": mask,
+        }
+        times = {name: [] for name in calls}
+        for _ in range(max(5, 30_000_000 // rows)):
+            for name, call in calls.items():
+                start = time.perf_counter()
+                call()
+                times[name].append(time.perf_counter() - start)
+        for ours, theirs in (("grow", "cat"), ("shrink", "mask")):
+            a, b = (1e3 * statistics.median(times[name][1:]) for name in (ours, theirs))
+            print(
+                f"{rows:>9} x {args.width}  {ours:6} {a:7.1f} ms  {theirs:4} {b:7.1f} ms  {a / b:.2f}x"
+            )
+
+
+def with_young_quarter(rows, width, make, groups, scattered):
+    weight, optimizer = trained(rows - rows // 4, width, make)
+    for new in torch.randn(rows // 4, width).tensor_split(groups):
+        fg.grow(weight, new, optimizer=optimizer)
+        weight.grad.normal_()
+        optimizer.step()
+    if scattered:
+        fg.reindex(weight, torch.randperm(rows), optimizer=optimizer)
+    return optimizer
+
+
+def steps(args):
+    """A step's time over that of an optimizer that never saw an edit."""
+    (rows,) = args.rows or (1_000_000,)
+    for name in args.optimizers:
+        make = OPTIMIZERS[name]
+        weight, shrunk = trained(rows + 1, args.width, make)
+        fg.shrink(weight, [0], optimizer=shrunk)
+        contenders = {"stock": trained(rows, args.width, make)[1].step, "none young": shrunk.step}
+        for groups, scattered in [(1, False), (args.groups, False), (args.groups, True)]:
+            label = f"{groups} {'scattered' if scattered else 'appended'}"
+            contenders[label] = with_young_quarter(rows, args.width, make, groups, scattered).step
+        times = race(contenders)
+        stock = times.pop("stock")
+        ratios = "  ".join(f"{label} {seconds / stock:.2f}x" for label, seconds in times.items())
+        print(f"{name:12} {rows} x {args.width}  {1e3 * stock:6.2f} ms  {ratios}")
+
+
+def creep(args):
+    """Drop and clone a hundredth of the rows before each of 1,000 steps."""
+    (rows,) = args.rows or (100_000,)
+    (weight, adam), (_, stock) = trained(rows, args.width), trained(rows, args.width)
+    for count in range(1, 1001):
+        index = torch.randperm(rows)
+        index[: rows // 100] = index[-rows // 100 :]
+        fg.reindex(weight, index, optimizer=adam)
+        weight.grad.normal_()
+        adam.step()
+        if count % 250 == 0:
+            times = race({"edited": adam.step, "stock": stock.step}, seconds=0.3)
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            print(
+                f"{count:5} edits  step {times['edited'] / times['stock']:.2f}x  peak {peak:.0f} MiB"
+            )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["edits", "steps", "creep"])
+    parser.add_argument("--rows", type=int, nargs="+")
+    parser.add_argument("--width", type=int, default=3)
+    parser.add_argument("--groups", type=int, default=100)
+    parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
+    args = parser.parse_args()
+    {"edits": edits, "steps": steps, "creep": creep}[args.part](args)

@@ -1,0 +1,162 @@
+import copy
+from functools import partial
+
+import pytest
+import torch
+from resize_support import step, train
+from torch import nn, optim
+
+import flexgrad as fg
+
+OPTIMIZERS = {
+    "Bop": partial(fg.optim.Bop, lr=0.3),
+    "Latent": partial(fg.optim.Latent, make_optimizer=partial(optim.Adam, lr=0.01)),
+    "Latent-ASGD": partial(fg.optim.Latent, make_optimizer=optim.ASGD),
+}
+every_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
+
+
+def signs(*shape):
+    return nn.Parameter(fg.sign(torch.randn(shape)))
+
+
+def trained_state(optimizer, p):
+    return optimizer.shadow(p) if hasattr(optimizer, "shadow") else optimizer.state[p]["moment"]
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+@pytest.mark.parametrize("packed_dim", [1, 2])
+@pytest.mark.parametrize("kind", [fg.Bits, fg.Signs])
+def test_packed_tensors_follow_their_floats(kind, packed_dim, dim):
+    packed = kind.pack(torch.randn(3, 33, 31) > 0, packed_dim).requires_grad_()
+    floats, calls = packed.detach().unpack(), []
+    packed.register_hook(calls.append)
+    new = floats.narrow(dim, 0, 2).clone()
+    for tensor in (packed, floats):
+        tensor.grad = torch.ones(tensor.shape)
+        with fg.fallback("error"):
+            fg.grow(tensor, new, dim)
+            fg.shrink(tensor, [1], dim)
+            fg.reindex(tensor, [3, 0, 0, -1], dim)
+    assert (type(packed), packed.packed_dim) == (kind, packed_dim)
+    assert torch.equal(packed.unpack(), floats) and torch.equal(packed.grad, floats.grad)
+    packed.unpack().sum().backward()
+    assert len(calls) == 1 and torch.equal(packed.grad, floats.grad + 1)
+
+
+@pytest.mark.parametrize("index", [[0, 1], [2, 1, 0]])
+def test_an_old_loss_raises(index):
+    weight = signs(3, 5)
+    loss = weight.unpack().sum()
+    fg.reindex(weight, index)
+    with pytest.raises(RuntimeError, match="resized"):
+        loss.backward()
+    assert weight.grad is None
+    weight.unpack().sum().backward()
+    assert weight.grad.shape == (len(index), 5)
+
+
+def test_an_old_loss_raises_even_after_an_edit_that_was_undone():
+    layer = fg.nn.BinaryLinear(5, 3)
+    loss = layer.weight.unpack().sum()
+    with pytest.raises(RuntimeError, match="Unexpected key"):
+        fg.load_state_dict(layer, {"weight": signs(4, 5), "other": torch.ones(1)})
+    fg.reindex(layer, [2, 1, 0])
+    with pytest.raises(RuntimeError, match="resized"):
+        loss.backward()
+
+
+@every_optimizer
+@pytest.mark.parametrize("dim", [0, 1])
+def test_old_bits_go_on_and_new_bits_start_fresh(make, dim):
+    whole, new = signs(30, 30), signs(*[5 if d == dim else 30 for d in (0, 1)])
+    optimizer, news = train(make([whole]), 5), make([new])
+    old, olds = copy.deepcopy((whole, optimizer))
+    fg.grow(whole, new, dim, optimizer=optimizer)
+    for _ in range(5):
+        gradient = torch.randn(whole.shape)
+        step(optimizer, (whole, gradient))
+        step(olds, (old, gradient.narrow(dim, 0, 30)))
+        step(news, (new, gradient.narrow(dim, 30, 5)))
+    assert torch.equal(whole.unpack(), torch.cat([old.unpack(), new.unpack()], dim))
+    expected = torch.cat([trained_state(olds, old), trained_state(news, new)], dim)
+    torch.testing.assert_close(trained_state(optimizer, whole), expected)
+
+
+@every_optimizer
+def test_repeats_resets_and_replacements_start_fresh(make):
+    weight = signs(3, 5)
+    optimizer = train(make([weight]), 5)
+    kept = trained_state(optimizer, weight)[2].clone()
+    fg.reindex(weight, [2, 2, 0], optimizer=optimizer)
+    fg.reset_state(weight, [2], optimizer=optimizer)
+    fresh = 0.01 * hasattr(optimizer, "shadow")
+    assert torch.equal(trained_state(optimizer, weight)[0], kept)
+    assert torch.equal(trained_state(optimizer, weight)[1:], weight.unpack()[1:] * fresh)
+    other = signs(4, 40)
+    others = make([other])
+    fg.replace(weight, other, optimizer=optimizer)
+    for gradient in torch.randn(3, 4, 40):
+        step(optimizer, (weight, gradient))
+        step(others, (other, gradient))
+    assert torch.equal(trained_state(optimizer, weight), trained_state(others, other))
+
+
+@every_optimizer
+def test_a_forgotten_optimizer_refuses_to_step(make):
+    weight = signs(3, 5)
+    optimizer = train(make([weight]))
+    fg.reindex(weight, [1, 0])
+    with pytest.raises(RuntimeError, match="no longer lines up"):
+        optimizer.step()
+    fg.reset_state(weight, optimizer=optimizer)
+    assert trained_state(train(optimizer), weight).shape == (2, 5)
+
+
+@every_optimizer
+def test_a_binary_layer_is_resized_saved_and_resumed(make):
+    layer, resumed = (fg.nn.BinaryLinear(30, 4) for _ in range(2))
+    optimizer, resumeds = train(make(layer.parameters())), make(resumed.parameters())
+    x, twin = torch.randn(2, 30), copy.deepcopy(layer)
+    expected = layer(x)
+    fg.grow(layer, 100, optimizer=optimizer, also=twin)
+    fg.grow(layer, 5, "in", optimizer=optimizer, also=twin)
+    assert repr(layer) == repr(twin) == repr(fg.nn.BinaryLinear(35, 104))
+    assert torch.equal(layer.weight.raw, twin.weight.raw)
+    assert layer.weight.nbytes == 104 * 8 and abs(layer.weight.unpack().mean()) < 0.1
+    torch.testing.assert_close(layer(nn.functional.pad(x, (0, 5)))[:, :4], expected)
+    train(optimizer)
+    fg.load_state_dict(resumed, layer.state_dict())
+    fg.load_state_dict(resumeds, copy.deepcopy(optimizer.state_dict()))
+    for gradient in torch.randn(3, 104, 35):
+        step(optimizer, (layer.weight, gradient))
+        step(resumeds, (resumed.weight, gradient))
+    assert repr(resumed) == repr(layer)
+    assert torch.equal(
+        trained_state(resumeds, resumed.weight), trained_state(optimizer, layer.weight)
+    )
+
+
+def test_a_users_own_storage_type():
+    class Quarters(fg.FlexTensor):
+        def unpack(self):
+            return self.raw / 4
+
+        @classmethod
+        def pack(cls, values):
+            return cls((values * 4).round().to(torch.int8), shape=values.shape)
+
+    weight = nn.Parameter(Quarters.pack(torch.tensor([[0.25], [0.5]])))
+    latent = fg.optim.Latent([weight], optim.Adam)
+    fg.grow(weight, [[1.1]], optimizer=latent)
+    fg.reindex(weight, [2, 0, 0], optimizer=latent)
+    assert weight.raw.tolist() == [[4], [1], [1]]
+    assert latent.shadow(weight).tolist() == [[1], [0.25], [0.25]]
+
+
+def test_an_opaque_tensor_can_only_be_replaced():
+    weight = fg.wrap(torch.zeros(2, dtype=torch.int32), (2, 8), requires_grad=True)
+    with pytest.raises(RuntimeError, match="opaque"):
+        fg.grow(weight, 1)
+    fg.replace(weight, fg.wrap(torch.ones(3, dtype=torch.int32), (3, 8)))
+    assert (weight.shape, weight.raw.tolist(), weight.requires_grad) == ((3, 8), [1, 1, 1], True)
