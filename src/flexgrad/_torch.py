@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 
 _T = TypeVar("_T", bound=Tensor)
 _assign_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+_VIEW_KEY = torch._C.DispatchKey.ADInplaceOrView
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 can_assign_data = torch._has_compatible_shallow_copy_type
@@ -42,7 +44,11 @@ def make_wrapper(
         )
         if inference or type(raw) not in _PLAIN_TYPES:
             return blank
-        with torch._C.DisableTorchFunction():
+        # Inside `__torch_dispatch__`, aliases would otherwise get counters of their own.
+        with (
+            torch._C._SetExcludeDispatchKeyGuard(_VIEW_KEY, False),
+            torch._C.DisableTorchFunction(),
+        ):
             wrapper = Tensor._make_subclass(cls, raw)
             _assign_data(wrapper, blank)
         return wrapper
@@ -76,17 +82,6 @@ def with_version_of(owner: Tensor, data: Tensor) -> Tensor:
 def version(tensor: Tensor) -> int:
     """How often the tensor has been written to; inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
-
-
-@contextmanager
-def inside_dispatch() -> Iterator[None]:
-    """Let views of storage share its version counter, which `__torch_dispatch__` turns off."""
-    with (
-        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
-        without_function_rules(),
-        torch.no_grad(),
-    ):
-        yield
 
 
 @cache

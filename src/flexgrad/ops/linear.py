@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import kernels
 from .._torch import OpOverload, without_function_rules
-from ..tensor import FlexTensor, Packed, lower, plain, rule
+from ..tensor import FlexTensor, Packed, plain, rule, unpack_for
 
 aten = torch.ops.aten
 
@@ -76,7 +76,7 @@ def _multiply(op: OpOverload, a: Tensor, b: Tensor) -> Any:
     dtype = torch.promote_types(a.dtype, b.dtype)
     if b.dim() > 1:
         return _product(a, b, dtype)
-    return _product(torch.atleast_2d(a), b[:, None], dtype).view(a.shape[:-1]).clone()
+    return _product(torch.atleast_2d(a), b[:, None], dtype).view(a.shape[:-1])
 
 
 @rule(aten.addmm.default, on=Packed)
@@ -95,7 +95,11 @@ def _matmul(input: Any, other: Any, **kwargs: Any) -> Any:
         return NotImplemented
     with without_function_rules():
         dtype = product_dtype(input, other)
-        return torch.matmul(input.to(dtype), other.to(dtype), **kwargs)
+        a, b = input.to(dtype), other.to(dtype)
+        if b.dim() == 1 and a.dim() > 0 and not kwargs:
+            # The gradients of `mv` and `dot` are elementwise products, which would unpack.
+            return torch.matmul(a, b[:, None]).squeeze(-1)
+        return torch.matmul(a, b, **kwargs)
 
 
 def _flat_rows(tensor: Tensor) -> Tensor:
@@ -143,7 +147,7 @@ class Linear(torch.autograd.Function):
         if bias is not None:
             out = out.add_(bias).to(dtype)
         # Detached, so that autograd takes the result for a fresh tensor and not for a view.
-        return out if x.dim() == 2 else out.view(*x.shape[:-1], weight.shape[0]).detach()
+        return (out if x.dim() == 2 else out.view(*x.shape[:-1], weight.shape[0])).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -174,4 +178,11 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
             bias is None or (not isinstance(bias, FlexTensor) and bias.shape == weight.shape[:1])
         ):
             return Linear.apply(input, weight, bias, dtype)
-        return lower(F.linear, input.to(dtype), weight.to(dtype), bias)
+    if weight.dim() > 2:
+        raise RuntimeError(
+            f"`weight` must have one or two dims, not the shape {tuple(weight.shape)}."
+        )
+    product = _matmul(input, weight.t())
+    if bias is None:
+        return product
+    return product + unpack_for("linear", bias).expand(product.shape).to(dtype)

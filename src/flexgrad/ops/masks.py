@@ -1,5 +1,6 @@
 """`Bits` wherever torch takes a bool mask."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -32,10 +33,14 @@ _MASK_ARGUMENTS: dict[Callable[..., Any], dict[int, str]] = {
 }
 
 
+def _needs_gradient(mask: Bits) -> bool:
+    return mask.requires_grad and torch.is_grad_enabled()
+
+
 @rule(*_MASK_ARGUMENTS, on=Bits, pass_op=True)
 def _with_bool_masks(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     def as_mask(bits: Bits) -> Tensor:
-        if bits.requires_grad and torch.is_grad_enabled():
+        if _needs_gradient(bits):
             raise RuntimeError(
                 f"`{func.__name__}` gives its mask no gradient, but these Bits need one. Use "
                 "`torch.where` or `masked_fill`, which do, or pass `mask.detach()`."
@@ -52,6 +57,13 @@ def _with_bool_masks(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
             else:
                 kwargs[name] = mask
     return func(*positional, **kwargs) if found else NotImplemented
+
+
+@rule(torch.is_floating_point, on=Bits)
+def _is_not_an_additive_mask(input: Bits) -> bool:
+    # The attention modules never dispatch on their masks. They ask this, add a float mask to the
+    # scores, and hand any other to `masked_fill_`. `Module.half` asks the method, which says yes.
+    return False
 
 
 class Select(torch.autograd.Function):
@@ -82,11 +94,7 @@ class Select(torch.autograd.Function):
 def _select(name: str, mask: Bits, x: Any, y: Any) -> Tensor:
     x, y = unpack_for(name, x), unpack_for(name, y)
     dtype = torch.result_type(x, y)
-    if (
-        mask.requires_grad
-        and torch.is_grad_enabled()
-        and not (dtype.is_floating_point or dtype.is_complex)
-    ):
+    if _needs_gradient(mask) and not (dtype.is_floating_point or dtype.is_complex):
         dtype = mask.dtype  # an integer result could not carry the mask's gradient
     x, y = (
         choice.to(dtype)
@@ -116,6 +124,11 @@ def _where_method(input: Tensor, condition: Any, other: Any) -> Any:
 def _masked_fill(input: Tensor, mask: Any, value: Any) -> Any:
     if not isinstance(mask, Bits):
         return NotImplemented
+    if isinstance(value, float) and math.isinf(value) and _needs_gradient(mask):
+        raise RuntimeError(
+            f"A fill of {value}, as attention makes, gives its mask no gradient that is finite, "
+            "but these Bits need one. Fill with a finite value, or pass `mask.detach()`."
+        )
     input = unpack_for("masked_fill", input)
     # Filling one entry converts and checks the value exactly as torch does.
     fill = input.new_zeros(()).masked_fill(input.new_ones((), dtype=torch.bool), plain(value))

@@ -205,7 +205,7 @@ class FlexTensor(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with _torch.inside_dispatch():
+        with without_function_rules(), torch.no_grad():
             return apply_rules(func, EVERY_OPERATOR, types, args, kwargs or {})
 
     def _flatten(self) -> tuple[list[str], Any]:

@@ -138,6 +138,14 @@ def _plain_like(op: OpOverload, tensor: Tensor, *args: Any, **kwargs: Any) -> Te
     return op(model, *map(plain, args), **kwargs)
 
 
+@rule(torch.empty_like, on=FlexTensor)
+def _to_empty(input: FlexTensor, **options: Any) -> Any:
+    """The call that `Module.to_empty` makes, which must not turn packed weights into floats."""
+    if options.keys() != {"device"} or not (input.is_meta or isinstance(input, torch.nn.Parameter)):
+        return NotImplemented
+    return _map_storage(input._compact(), lambda stored: torch.zeros_like(stored, **options))
+
+
 def store(target: FlexTensor, values: Tensor) -> None:
     """Write values of the target's shape to its storage, or raise and change nothing."""
     window = Window.of(target)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,12 +25,31 @@ if TYPE_CHECKING:
 _P = TypeVar("_P", bound="Packed")
 
 
+def _taking_arrays(method: Callable[[Tensor, Any], Tensor]) -> Any:
+    """Torch's operators turn down lists and arrays before any rule sees them."""
+
+    def apply(self: Tensor, other: Any) -> Tensor:
+        if isinstance(other, (list, tuple, np.ndarray, np.generic)):
+            other = as_tensor("other", other, self.device)
+        return method(self, other)
+
+    return apply
+
+
 class Packed(FlexTensor):
     """Rows of bits along `packed_dim`, which comes last in `raw`."""
 
     settings = ("packed_dim",)
     packed_dim: int
     off: ClassVar[int]  # the value of a clear bit; a set bit is 1
+
+    __and__, __rand__, __iand__ = map(
+        _taking_arrays, (Tensor.__and__, Tensor.__rand__, Tensor.__iand__)
+    )
+    __or__, __ror__, __ior__ = map(_taking_arrays, (Tensor.__or__, Tensor.__ror__, Tensor.__ior__))
+    __xor__, __rxor__, __ixor__ = map(
+        _taking_arrays, (Tensor.__xor__, Tensor.__rxor__, Tensor.__ixor__)
+    )
 
     @classmethod
     def check(cls, raw: Tensor, *, shape: torch.Size, packed_dim: int) -> None:  # type: ignore[override]

@@ -32,6 +32,7 @@ def alias_rows(words: Tensor, length: int, window: Window) -> Tensor | None:
     if (
         0 in shape
         or (strides[-1] != 1 and shape[-1] != 1)
+        or row_bits < length
         or row_bits % 32
         or words.storage_offset() * words.element_size() % 4
     ):
