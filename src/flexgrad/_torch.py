@@ -1,12 +1,12 @@
 """Every private PyTorch API that flexgrad uses, so that a new torch release breaks one file."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
@@ -117,6 +117,14 @@ def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
             if argument.alias_info is not None and argument.alias_info.is_write
         ]
     )
+
+
+def attention_is_asking() -> bool:
+    """Whether the calling rule was reached from the check that attention modules make of masks."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_name in ("apply_rules", "__torch_function__"):
+        frame = frame.f_back
+    return frame.f_code in (F._canonical_mask.__code__, F._none_or_dtype.__code__)
 
 
 def aten_op(name: str) -> OpOverload:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._torch import tree_leaves, tree_map_only
+from .._torch import attention_is_asking, tree_leaves, tree_map_only
 from ..tensor import Bits, plain, rule, unpack_for
 from .logic import assign
 
@@ -59,11 +59,18 @@ def _with_bool_masks(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     return func(*positional, **kwargs) if found else NotImplemented
 
 
+# The attention modules never dispatch on their masks. They ask for the dtype, add a float mask to
+# the scores, and hand a bool one to `masked_fill_`. So to that one question, Bits answer "bool".
+
+
+@rule(Tensor.dtype.__get__, on=Bits)  # type: ignore[attr-defined]
+def _mask_dtype(input: Bits) -> Any:
+    return torch.bool if attention_is_asking() else NotImplemented
+
+
 @rule(torch.is_floating_point, on=Bits)
-def _is_not_an_additive_mask(input: Bits) -> bool:
-    # The attention modules never dispatch on their masks. They ask this, add a float mask to the
-    # scores, and hand any other to `masked_fill_`. `Module.half` asks the method, which says yes.
-    return False
+def _mask_is_floating_point(input: Bits) -> Any:
+    return False if attention_is_asking() else NotImplemented
 
 
 class Select(torch.autograd.Function):

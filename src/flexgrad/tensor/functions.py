@@ -105,7 +105,7 @@ def _format(tensor: FlexTensor, spec: str) -> str:
 
 
 @rule(
-    Tensor.data_ptr,
+    *(getattr(Tensor, name) for name in dir(Tensor) if name.endswith("data_ptr")),
     Tensor.untyped_storage,
     Tensor.storage,
     Tensor.is_shared,
