@@ -1,6 +1,7 @@
 """PyTorch tensors whose storage, gradient and shape are independent."""
 
-from . import extend, nn, optim
+from . import extend, graph, nn, optim
+from .graph import trace
 from .kernels import kernel_path
 from .ops import pack, sign
 from .optim.parameters import partition
@@ -14,6 +15,7 @@ __all__ = [
     "bits",
     "extend",
     "fallback",
+    "graph",
     "grow",
     "kernel_path",
     "load_state_dict",
@@ -27,5 +29,6 @@ __all__ = [
     "reset_state",
     "shrink",
     "sign",
+    "trace",
     "wrap",
 ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import random
 import sys
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
@@ -15,6 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+
+_CONTAINERS = (dict, OrderedDict, list, set)
 
 
 def copy_example(example: Any) -> Any:
@@ -77,7 +80,8 @@ def sandbox(model: nn.Module, training: bool = False) -> Iterator[None]:
 
 def _isolate(module: nn.Module, buffers: dict[str, Any], clones: dict[int, Tensor]) -> None:
     state = vars(module)
-    state.update({name: held.copy() for name, held in state.items() if type(held) in (dict, list)})
+    # Among these are its tables of hooks, which some models add to when they first run.
+    state.update({name: held.copy() for name, held in state.items() if type(held) in _CONTAINERS})
     for name, buffer in buffers.items():
         if buffer is not None:
             clone = clones.setdefault(id(buffer), buffer.clone())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..dims import Dim
+from ..dims import Atom, Dim
 from ..record import Op, Value
 from .registry import on
 
@@ -59,6 +59,9 @@ def grouped_mm(op: Op, mat_a: Value, mat_b: Value, offs: Value, **others: Any) -
     if (mat_a.ndim, mat_b.ndim) != (2, 3) or others.get("bias") is not None:
         return None
     op.pin(mat_a.dims[0], mat_b.dims[0], *offs.dims)
+    for dim, size in zip(mat_b.dims[1:], mat_b.shape[1:], strict=True):
+        # The kernel needs rows of a multiple of 16 bytes.
+        op.tie(dim, op.product(Atom(size // 8, origin=op.label), op.fixed(8)))
     return matmul(op, mat_a, mat_b.moved(mat_b.dims[1:]))
 
 
