@@ -3,23 +3,43 @@
 from . import extend, graph, nn, optim
 from .graph import trace
 from .kernels import kernel_path
-from .ops import pack, sign
+from .ops import argmax, cast, choose, pack, sign
 from .optim.parameters import partition
 from .resize import grow, load_state_dict, register_layer, reindex, replace, reset_state, shrink
-from .tensor import Bits, FlexTensor, Signs, bits, fallback, wrap
+from .tensor import (
+    Bits,
+    FlexTensor,
+    Floats,
+    Ints,
+    OneHot,
+    Signs,
+    bits,
+    fallback,
+    ints,
+    one_hot,
+    wrap,
+)
 
 __all__ = [
     "Bits",
     "FlexTensor",
+    "Floats",
+    "Ints",
+    "OneHot",
     "Signs",
+    "argmax",
     "bits",
+    "cast",
+    "choose",
     "extend",
     "fallback",
     "graph",
     "grow",
+    "ints",
     "kernel_path",
     "load_state_dict",
     "nn",
+    "one_hot",
     "optim",
     "pack",
     "partition",

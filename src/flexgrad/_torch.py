@@ -194,6 +194,8 @@ def can_skip_dispatcher(tensor: torch.Tensor) -> bool:
         or torch._C._is_tracing()
         or torch.autograd.profiler._is_profiler_enabled
     )
+
+
 def operator_name(func: object) -> str | None:
     """The "namespace::name" of an operator, an overload or a `custom_op`; else None."""
     func = getattr(func, "_opoverload", func)
@@ -235,3 +237,19 @@ class DispatchWatcher(torch.utils._python_dispatch.TorchDispatchMode):
             return func(*args, **kwargs)
         finally:
             torch._C._push_on_torch_dispatch_stack(self)
+
+
+without_autocast = torch._C._DisableAutocast
+
+
+@cache
+def changes_geometry(name: str) -> bool:
+    """Whether this in-place method changes a tensor's shape or storage, and not its values."""
+    packet = getattr(torch.ops.aten, name, None)
+    return packet is not None and any(
+        torch.Tag.inplace_view in getattr(packet, overload).tags for overload in packet.overloads()
+    )
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()

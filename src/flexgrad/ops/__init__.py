@@ -1,6 +1,18 @@
 """Op rules, by family. Importing a family registers its rules."""
 
-from . import counts, linear, logic, masks, shape, shift  # noqa: F401
+from . import (  # noqa: F401
+    arithmetic,
+    categories,
+    counts,
+    indexing,
+    linear,
+    logic,
+    masks,
+    shape,
+    shift,
+)
+from .casts import cast
+from .choices import argmax, choose
 from .estimators import pack, sign
 
-__all__ = ["pack", "sign"]
+__all__ = ["argmax", "cast", "choose", "pack", "sign"]

@@ -1,0 +1,45 @@
+"""Rounding floats to whole numbers, or to the values of a narrower float dtype."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+ROUNDINGS = ("round", "floor", "ceil", "stochastic")
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def widened(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def to_whole(x: Tensor, rounding: str, generator: torch.Generator | None) -> Tensor:
+    x = widened(x)
+    if rounding != "stochastic":
+        return getattr(torch, rounding)(x)
+    below = x.floor()
+    chance = torch.rand(x.shape, generator=generator, dtype=x.dtype, device=x.device)
+    return below + (chance < x - below)
+
+
+@cache
+def _step_at_one(dtype: torch.dtype) -> float:
+    # `finfo` gives half of this for float8_e5m2fnuz.
+    one = torch.ones((), device="cpu").to(dtype)
+    return (one.view(_WORDS[dtype.itemsize]) + 1).view(dtype).item() - 1
+
+
+def to_grid(
+    x: Tensor, dtype: torch.dtype, rounding: str, generator: torch.Generator | None
+) -> Tensor:
+    """Round to one of the two neighbouring values of the float `dtype`."""
+    x, info = widened(x), torch.finfo(dtype)
+    mantissa, _ = torch.frexp(x)
+    power_of_two = (x / (2 * mantissa)).nan_to_num(info.tiny).clamp(min=info.tiny)
+    step = power_of_two * _step_at_one(dtype)
+    rounded = to_whole(x / step, rounding, generator) * step
+    if rounding != "round":  # only rounding away from zero overflows
+        low = None if rounding == "floor" else info.min
+        high = None if rounding == "ceil" else info.max
+        rounded = rounded.clamp(low, high)
+    return torch.where(x.isfinite(), rounded, x).to(dtype)
