@@ -61,7 +61,8 @@ def edits(args):
         for ours, theirs in (("grow", "cat"), ("shrink", "mask")):
             a, b = (1e3 * statistics.median(times[name][1:]) for name in (ours, theirs))
             print(
-                f"{rows:>9} x {args.width}  {ours:6} {a:7.1f} ms  {theirs:4} {b:7.1f} ms  {a / b:.2f}x"
+                f"{rows:>9} x {args.width}  {ours:6} {a:7.1f} ms  "
+ f"{theirs:4} {b:7.1f} ms  {a / b:.2f}x"
             )
 
 
@@ -106,9 +107,8 @@ def creep(args):
         if count % 250 == 0:
             times = race({"edited": adam.step, "stock": stock.step}, seconds=0.3)
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-            print(
-                f"{count:5} edits  step {times['edited'] / times['stock']:.2f}x  peak {peak:.0f} MiB"
-            )
+            ratio = times["edited"] / times["stock"]
+            print(f"{count:5} edits  step {ratio:.2f}x  peak {peak:.0f} MiB")
 
 
 if __name__ == "__main__":

@@ -166,11 +166,10 @@ def restart_lbfgs(optimizer: torch.optim.LBFGS) -> None:
 
 
 def hook_step_tightly(
-    optimizer: torch.optim.Optimizer, before: Callable[..., Any] | None, after: Callable[..., Any]
+    optimizer: torch.optim.Optimizer, before: Callable[..., Any], after: Callable[..., Any]
 ) -> None:
     """Run `before` and `after` around each step, inside the hooks that the optimizer has now."""
-    if before is not None:
-        optimizer.register_step_pre_hook(before)
+    optimizer.register_step_pre_hook(before)
     handle = optimizer.register_step_post_hook(after)
     optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
 

@@ -11,7 +11,7 @@ from resize_support import ELEMENTWISE, Anchored, snapshot, step, train
 from torch import nn, optim
 
 import flexgrad as fg
-from flexgrad.resize import corrections
+from flexgrad.resize import pieces
 from flexgrad.resize.ages import AGES
 
 every_optimizer = pytest.mark.parametrize("make", ELEMENTWISE.values(), ids=ELEMENTWISE)
@@ -51,7 +51,7 @@ class Grown:
 def test_old_rows_go_on_and_new_rows_start_fresh(make, steps):
     grown = Grown(make, steps, torch.float64)
     grown.train(9)
-    grown.check(atol=1e-9)
+    grown.check(atol=1e-8)  # NAdam and ASGD keep their scalars in float32.
 
 
 @pytest.mark.parametrize("steps", [0, 1000])
@@ -190,11 +190,11 @@ def test_a_deep_copy_keeps_the_ages(make):
 
 @pytest.mark.parametrize(
     "make",
-    [partial(optim.Adam, betas=(0.5, 0.8)), partial(optim.NAdam, betas=(0.5, 0.8)), Anchored],
+    [partial(optim.Adam, betas=(0.5, 0.8)), partial(optim.NAdam, betas=(0.5, 0.8), momentum_decay=5), Anchored],
 )
 def test_young_entries_grow_old_and_then_cost_nothing(make):
     grown = Grown(make)
-    grown.train(250)
+    grown.train(170)
     assert AGES not in grown.optimizer.state[grown.whole]
     grown.check(atol=1e-5)
 
@@ -206,9 +206,9 @@ def test_optimizers_that_need_no_ages_keep_a_stock_state(make):
 
 
 @pytest.mark.parametrize("width", [1, 3, 40])
-@some("Adam", "RAdam", "NAdam-decay")
+@some("Adam", "RAdam", "NAdam-decay", "ASGD")
 def test_many_scattered_age_groups(make, width, monkeypatch):
-    monkeypatch.setattr(corrections, "_PIECE", 16)
+    monkeypatch.setattr(pieces, "_PIECE", 16)
     whole = nn.Parameter(torch.randn(9, width, dtype=torch.float64))
     part = nn.Parameter(whole.detach().clone())
     optimizer, parts, order = make([whole]), [(part, make([part]))], torch.arange(9)

@@ -1,6 +1,7 @@
 """Random histories, against an oracle that keeps one parameter and one optimizer per entry."""
 
 import io
+from functools import cache
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ class History(RuleBasedStateMachine):
         torch.manual_seed(0)
         self.make = ELEMENTWISE[name]
         self.model, self.optimizer = self.fresh()
-        self.grid, self.columns = [], 2
+        self.columns = 2
         self.grid = [[self.entry(value) for value in row] for row in self.weight]
 
     def fresh(self):
@@ -34,7 +35,7 @@ class History(RuleBasedStateMachine):
 
     def entry(self, value):
         parameter = nn.Parameter(value.detach().reshape(1).clone())
-        return parameter, self.make([parameter])
+        return parameter, cache(lambda: self.make([parameter]))
 
     def rearrange(self, dim, sources):
         """`sources` holds an old position for each survivor, and None for each new entry."""
@@ -60,7 +61,7 @@ class History(RuleBasedStateMachine):
             step(self.optimizer, (self.weight, gradient))
             for row, gradients in zip(self.grid, gradient, strict=True):
                 for (parameter, optimizer), own in zip(row, gradients, strict=True):
-                    step(optimizer, (parameter, own))
+                    step(optimizer(), (parameter, own))
 
     @precondition(lambda self: self.weight.numel() < 20)
     @rule(count=st.integers(0, 2), dim=DIMS)

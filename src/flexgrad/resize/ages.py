@@ -81,18 +81,17 @@ class Ages:
         scalars = {label: own for label, own in self.scalars.items() if label not in retired}
         return Ages(labels, scalars) if labels else None
 
-    def cohorts(self) -> list[int]:
-        """The labels in use, oldest first."""
-        counts = (torch.bincount(along.flatten()) for along in self.labels.values())
-        return sorted({label for n in counts for label in n.nonzero().flatten().tolist()} - {0})
 
-    def at(self, dim: int, rows: Tensor, dims: list[int] | None = None) -> Tensor:
-        """The labels of the slab `rows` along `dim`, by all the labelled dims or by `dims`."""
-        chosen = (self.labels[d].to(rows.device) for d in (self.labels if dims is None else dims))
-        slabs = [
-            along if along.shape[dim] == 1 else along.index_select(dim, rows) for along in chosen
-        ]
-        return reduce(torch.maximum, slabs)
+def labels_in_use(labels: Mapping[int, Tensor]) -> list[int]:
+    """The young cohorts, oldest first."""
+    counts = (torch.bincount(along.flatten()) for along in labels.values())
+    return sorted({label for n in counts for label in n.nonzero().flatten().tolist()} - {0})
+
+
+def labels_at(labels: Mapping[int, Tensor], dim: int, rows: Tensor) -> Tensor:
+    """The entries' labels at the positions `rows` along `dim`, in a shape that broadcasts."""
+    slabs = (a if a.shape[dim] == 1 else a.index_select(dim, rows) for a in labels.values())
+    return reduce(torch.maximum, slabs)
 
 
 def any_along(mask: Tensor, dim: int) -> Tensor:

@@ -136,7 +136,8 @@ def reset_state(target: Any, index: Any = None, dim: Any = None, *, optimizer: A
                 > 1
             ):
                 raise ValueError(
-                    f"`index` must name the same number of channels in each of the {axis.groups} groups of {name}."
+                    f"`index` must name the same number of channels in each of the "
+                    f"{axis.groups} groups of {name}."
                 )
             transaction.reset(each.tensor(axis), axis.edit(edit))
     transaction.commit(optimizer=optimizer)

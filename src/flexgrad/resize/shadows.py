@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Adagrad, Optimizer
 
 from .. import _torch
-from .ages import AGES, Ages, any_along
+from .ages import AGES, Ages, any_along, labels_at, labels_in_use
 from .states import Group, State, algorithm, restarted
 
 # A cohort counts as old after this many steps in a row that its own state made no difference to.
@@ -50,7 +50,7 @@ def step_shadows(optimizer: Optimizer, group: Group, param: Tensor) -> list[Shad
                 is_tensor = isinstance(value, Tensor) and isinstance(state.get(key), Tensor)
                 own[key] = value.to(state[key].device, copy=True) if is_tensor else value
         else:
-            own = restarted(optimizer, group, param, copy) if "sum" in state else {}
+            own = restarted(optimizer, group, param, copy) if isinstance(optimizer, Adagrad) else {}
         shadows.append(Shadow(label, dim, rows, members, start, copy, own))
     if shadows:
         states = defaultdict(dict, {shadow.param: shadow.state for shadow in shadows})
@@ -78,7 +78,9 @@ def adopt(optimizer: Optimizer, param: Tensor, shadows: list[Shadow]) -> None:
     for shadow in shadows:
         _write(param, shadow, shadow.param)
         for key in keys & shadow.state.keys():
-            _write(state[key], shadow, shadow.state[key])
+            dense = state[key].to_dense()  # SGD's momentum is as sparse as its gradients.
+            _write(dense, shadow, shadow.state[key].to_dense())
+            state[key] = dense.to_sparse(state[key].sparse_dim()) if state[key].is_sparse else dense
     retired = [
         label
         for label, own in scalars.items()
@@ -109,10 +111,10 @@ def _per_entry(state: State, param: Tensor) -> set[str]:
 
 def _plan(ages: Ages) -> list[tuple[int, int, Tensor, Tensor | None]]:
     plan = []
-    for label in ages.cohorts():
+    for label in labels_in_use(ages.labels):
         for dim, along in ages.labels.items():
             rows = any_along(along == label, dim)
-            members = ages.at(dim, rows) == label
+            members = labels_at(ages.labels, dim, rows) == label
             if members.any():
                 plan.append((label, dim, rows, None if members.all() else members))
     return plan

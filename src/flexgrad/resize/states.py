@@ -12,12 +12,11 @@ from ..tensor import FlexTensor
 from . import tensors
 from .ages import AGES, Ages
 from .edit import AnyEdit, Edit, Fill, GroupedEdit
+from .formulas import FORMULAS
 
 State = dict[str, Any]
 Group = dict[str, Any]
 
-# New entries differ from a fresh optimizer's by a bias correction that is known in closed form.
-CORRECTED = {"Adam", "Adamax", "RAdam", "SparseAdam"}
 # Zero state is fresh state, or the entries are coupled and there is nothing to be exact to.
 _AGELESS = {"Adadelta", "RMSprop", "Muon", "Adafactor"}
 _SECOND_MOMENTS = ("variance", "exp_avg_sq")
@@ -122,12 +121,13 @@ def restarted(optimizer: optim.Optimizer, group: Group, param: Tensor, values: T
 def _label(optimizer: optim.Optimizer, group: Group, param: Tensor, ages: Ages | None) -> int:
     """The label for entries born now, or 0 if their fresh state is all that they need."""
     name = algorithm(type(optimizer))
-    if name in CORRECTED:
+    if name == "Adagrad" and not group["lr_decay"]:
+        return 0
+    if name in FORMULAS:
         return int(optimizer.state[param]["step"])
     if (
         name in _AGELESS
         or (name == "SGD" and not group["dampening"])
-        or (name == "Adagrad" and not group["lr_decay"])
         or _is_adafactor(optimizer, "variance")
         or isinstance(param, FlexTensor)
         or not (name or _is_self_contained(optimizer))

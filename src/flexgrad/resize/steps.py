@@ -11,13 +11,15 @@ from torch.optim import Optimizer
 from .. import _torch
 from . import census, corrections, shadows
 from .ages import AGES, STALE
+from .formulas import FORMULAS
 from .optimizers import stale_error
-from .states import CORRECTED, Group, algorithm
+from .states import Group, algorithm
 
 _hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-# Shadows that have stepped, per `step` call in progress: a subclass's call nests its base's.
-_pending: weakref.WeakKeyDictionary[Optimizer, list[dict[Tensor, list[shadows.Shadow]]]]
-_pending = weakref.WeakKeyDictionary()
+# What each `step` call in progress keeps for its end. A subclass's call nests its base's.
+_pending: weakref.WeakKeyDictionary[Optimizer, list[dict[Tensor, Any]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def _inspect(optimizer: Optimizer) -> None:
@@ -29,8 +31,8 @@ def _inspect(optimizer: Optimizer) -> None:
             young = young or AGES in state
     if young and optimizer not in _hooked and not _wraps_another(optimizer):
         _hooked.add(optimizer)
-        if algorithm(type(optimizer)) in CORRECTED:
-            _torch.hook_step_tightly(optimizer, None, _correct)
+        if algorithm(type(optimizer)) in FORMULAS:
+            _torch.hook_step_tightly(optimizer, _keep_values, _correct)
         else:
             _torch.hook_step_tightly(optimizer, _step_shadows, _adopt_shadows)
 
@@ -45,22 +47,38 @@ def _parameters(optimizer: Optimizer) -> Iterator[tuple[Group, Tensor]]:
 
 
 def _young(optimizer: Optimizer) -> list[tuple[Group, Tensor]]:
-    """The parameters with young entries that this step moves."""
+    """The parameters with young entries, unless the step is to do nothing."""
     young = {
         id(p) for p, state in optimizer.state.items() if isinstance(state, dict) and AGES in state
     }
     # GradScaler calls a fused optimizer even for a step that it skips.
     if not young or getattr(optimizer, "found_inf", None):
         return []
-    return [(g, p) for g, p in _parameters(optimizer) if id(p) in young and p.grad is not None]
+    return [(group, param) for group, param in _parameters(optimizer) if id(param) in young]
+
+
+@_torch.never_compiled
+def _keep_values(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    name = str(algorithm(type(optimizer)))
+    with torch.no_grad():
+        _pending[optimizer] = [
+            {
+                param: (
+                    group,
+                    corrections.values_before(name, group, param, optimizer.state[param]),
+                )
+                for group, param in _young(optimizer)
+            }
+        ]
 
 
 @_torch.never_compiled
 def _correct(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     name = str(algorithm(type(optimizer)))
     with torch.no_grad():
-        for group, param in _young(optimizer):
-            corrections.correct(name, group, param, optimizer.state[param])
+        for param, (group, before) in _pending[optimizer].pop().items():
+            if param.grad is not None:
+                corrections.correct(name, group, param, optimizer.state[param], before)
 
 
 @_torch.never_compiled
@@ -72,7 +90,8 @@ def _step_shadows(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, An
     def step() -> None:
         with torch.no_grad():
             for group, param in _young(optimizer):
-                stepped[param] = shadows.step_shadows(optimizer, group, param)
+                if param.grad is not None:
+                    stepped[param] = shadows.step_shadows(optimizer, group, param)
 
     if not callable(closure):
         step()

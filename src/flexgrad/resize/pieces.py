@@ -1,0 +1,86 @@
+"""Where a parameter's young entries are, worked out once per edit and used at every step."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .ages import any_along, labels_at, labels_in_use
+
+# Entries per piece on a CPU, so that a piece's temporaries stay in the cache.
+_PIECE = 1 << 16
+
+
+@dataclass
+class Piece:
+    """Entries that are corrected together."""
+
+    # A range or a list of positions along one dim, or a sparse gradient's coordinates.
+    dim: int
+    where: range | Tensor | tuple[Tensor, ...]
+    cohorts: Tensor | int  # Each entry's index into the plan's births.
+    young: Tensor | None  # Which entries this piece corrects, if not all.
+
+    def read(self, tensor: Tensor) -> Tensor:
+        if isinstance(self.where, range):
+            return tensor.narrow(self.dim, self.where.start, len(self.where))
+        if isinstance(self.where, tuple):
+            return tensor[self.where]
+        return tensor.index_select(self.dim, self.where)
+
+    def write(self, tensor: Tensor, values: Tensor) -> None:
+        """Store `values`, which `read` returned and which were changed in place."""
+        if isinstance(self.where, tuple):
+            tensor[self.where] = values
+        elif isinstance(self.where, Tensor):
+            tensor.index_copy_(self.dim, self.where, values)
+
+
+class Plan:
+    def __init__(self, labels: dict[int, Tensor], param: Tensor) -> None:
+        self.shape, self.device = param.shape, param.device
+        self.labels = {dim: labels[dim].to(param.device) for dim in sorted(labels)}
+        # The first "birth" stands for the old entries.
+        births = [0, *labels_in_use(labels)]
+        self.births = np.array(births, dtype=np.float64)
+        self._lookup = torch.zeros(births[-1] + 1, dtype=torch.int32, device=param.device)
+        self._lookup[births] = torch.arange(len(births), dtype=torch.int32, device=param.device)
+
+    @cached_property
+    def pieces(self) -> list[Piece]:
+        return list(self._pieces(_PIECE if self.device.type == "cpu" else 1 << 62))
+
+    def sparse_piece(self, indices: Tensor) -> Piece:
+        """The young entries among those of a coalesced sparse gradient."""
+        spans = [*self.shape[: len(indices)], *[-1] * (len(self.shape) - len(indices))]
+        along = (labels.expand(spans)[tuple(indices)] for labels in self.labels.values())
+        cohorts = self._cohorts(reduce(torch.maximum, along))
+        rows = any_along(cohorts > 0, 0)
+        return Piece(0, tuple(indices[:, rows]), cohorts[rows], cohorts[rows] > 0)
+
+    def _cohorts(self, labels: Tensor) -> Tensor:
+        return self._lookup.index_select(0, labels.flatten().int()).view(labels.shape)
+
+    def _pieces(self, entries: int) -> Iterator[Piece]:
+        earlier: dict[int, Tensor] = {}
+        for dim, along in self.labels.items():
+            all_rows = any_along(along > 0, dim)
+            width = math.prod(self.shape[:dim] + self.shape[dim + 1 :])
+            limit = max(entries // max(width, 1), 1) if dim == 0 else len(all_rows)
+            for rows in all_rows.split(limit) if len(all_rows) and width else ():
+                labels, young = labels_at(self.labels, dim, rows), along.index_select(dim, rows) > 0
+                if earlier:  # An entry that is young along several dims is corrected once.
+                    young = young & (labels_at(earlier, dim, rows) == 0)
+                low, high = map(int, labels.aminmax())
+                start, stop = int(rows[0]), int(rows[-1]) + 1
+                yield Piece(
+                    dim,
+                    range(start, stop) if stop - start == len(rows) else rows,
+                    int(self._lookup[low]) if low == high else self._cohorts(labels),
+                    None if young.all() else young,
+                )
+            earlier[dim] = along
