@@ -269,3 +269,17 @@ def test_a_copied_result_may_be_written_but_a_view_may_not():
     assert index.grad.tolist() == [8]
     with pytest.raises(RuntimeError, match="inplace"):
         SQUARES.clone().narrow(0, index[0], 2).mul_(2)
+
+
+@pytest.mark.parametrize("shift", [lambda b, k: b << k, lambda b, k: b >> k])
+@pytest.mark.parametrize("counts", [0, 3, -2, [[1], [4]]])
+@pytest.mark.parametrize("pack", [lambda x: fg.pack(x > 0), fg.sign])
+def test_bits_shift_by_a_learned_amount(shift, counts, pack):
+    bits, upstream = pack(torch.randn(2, 40)).requires_grad_(), torch.randn(2, 40)
+    k, fixed = learned(counts), torch.tensor(counts)
+    result = shift(bits, k)
+    assert type(result) is type(bits) and torch.equal(result, shift(bits, fixed))
+    result.backward(upstream)
+    difference = shift(bits, fixed + 1).unpack() - shift(bits, fixed - 1).unpack()
+    torch.testing.assert_close(k.grad, (difference * upstream / 2).sum_to_size(k.shape))
+    torch.testing.assert_close(bits.grad, *torch.autograd.grad(shift(bits, fixed), bits, upstream))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._torch import tree_leaves, tree_map_only
-from ..tensor import Ints, Packed, rule, straight_through, unpack_for
+from ..tensor import Ints, Packed, rule, straight_through
 from ..tensor.ints import needs_gradient
 from ..tensor.ranges import INTEGER_DTYPES
 from .integers import (
@@ -17,11 +17,12 @@ from .integers import (
     float_write_error,
     joint_dtype,
     lower_exactly,
+    operand_for,
     raw_of,
     refuse_lossy_write,
     spellings,
 )
-from .unsigned import call_on_integers
+from .widening import call_on_integers
 
 Op = Callable[..., Any]
 
@@ -34,9 +35,9 @@ def _dividing(name: str, op: Op) -> Op:
     def divide(a: Any, b: Any) -> Tensor:
         if not (_is_integer(a) and _is_integer(b)):
             return op(a, b)
-        if not isinstance(a, Tensor):
-            a = torch.tensor(a, dtype=torch.result_type(a, b), device=b.device)
-        divisor = exact_tensor(b).to(torch.result_type(a, b))
+        dtype = torch.result_type(a, b)
+        divisor = exact_tensor(b).to(dtype)
+        a = a if isinstance(a, Tensor) else torch.tensor(a, dtype=dtype, device=b.device)
         if not divisor.is_meta and not divisor.all():
             raise ZeroDivisionError(f"Integer division by zero: the divisor of `{name}` holds 0.")
         if name in ("floor_divide", "remainder") or not divisor.is_signed():
@@ -91,7 +92,7 @@ _OPERANDS = ("input", "self", "other", "exponent")
 def compute(name: str, *args: Any, **kwargs: Any) -> Tensor:
     exact, real = _OPS[name]
     args = (*args, *(kwargs.pop(key) for key in _OPERANDS if key in kwargs))
-    args = tuple(a if isinstance(a, Ints) else unpack_for(name, a) for a in args)
+    args = tuple(operand_for(name, a) for a in args)
     raw = tree_map_only(Tensor, Tensor.detach, raw_of(args))
     dtype = joint_dtype(args)
     result = as_ints(call_on_integers(name, exact, raw, kwargs), dtype)
@@ -130,24 +131,31 @@ def _in_place(name: str, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return _store(f"{name}_", target, compute(name, operand, *args, **kwargs))
 
 
+def _on_bits(name: str, operands: tuple[Any, ...]) -> bool:
+    """Whether this is logic on packed bits, or a shift of them, which have rules of their own."""
+    candidates = operands[:1] if name.endswith("shift") else operands
+    return name.startswith("bitwise") and any(isinstance(t, Packed) for t in candidates)
+
+
 def _register(name: str) -> None:
     short = _OPERATORS.get(name)
     forward, backward, in_place = (f"__{side}{short}__" if short else "" for side in ("", "r", "i"))
 
     @rule(*spellings(f"{name} {forward}"), on=Ints)
     def _op(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.pop("out", None) is not None or kwargs.get("decimals"):
+        if kwargs.pop("out", None) is not None or kwargs.pop("decimals", 0) or _on_bits(name, args):
             return NotImplemented
-        kwargs.pop("decimals", None)
         return compute(name, *args, **kwargs)
 
     @rule(*spellings(backward), on=Ints)
-    def _reflected(tensor: Tensor, other: Any) -> Tensor:
-        return compute(name, other, tensor)
+    def _reflected(tensor: Tensor, other: Any) -> Any:
+        return _op(other, tensor)
 
     @rule(*spellings(f"{name}_ {in_place}"), on=Ints)
     def _op_in_place(target: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return NotImplemented if "decimals" in kwargs else _in_place(name, target, *args, **kwargs)
+        if "decimals" in kwargs or _on_bits(name, (target, *args)):
+            return NotImplemented
+        return _in_place(name, target, *args, **kwargs)
 
 
 for _name in _OPS:
@@ -188,9 +196,11 @@ def _with_dtype(func: Op, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     return straight_through(as_ints(total.raw.to(dtype), total.dtype), total)
 
 
-def where(condition: Tensor, x: Any, y: Any) -> Tensor:
+def where(condition: Tensor, x: Any, y: Any) -> Any:
     """Torch would turn a number into the wrapper's float dtype, and round it."""
-    x, y = (c if isinstance(c, Ints) else unpack_for("where", c) for c in (x, y))
+    if isinstance(condition, Packed):
+        return NotImplemented
+    x, y = (operand_for("where", c) for c in (x, y))
     dtype = torch.result_type(x, y)
     x, y = (
         c if isinstance(c, Tensor) else torch.tensor(c, dtype=dtype, device=condition.device)
@@ -207,7 +217,7 @@ def _where(condition: Tensor, input: Any = None, other: Any = None, out: Any = N
 
 
 @rule(Tensor.where, on=Ints)
-def _where_method(input: Tensor, condition: Tensor, other: Any) -> Tensor:
+def _where_method(input: Tensor, condition: Tensor, other: Any) -> Any:
     return where(condition, input, other)
 
 

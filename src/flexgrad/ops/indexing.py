@@ -98,8 +98,10 @@ def _fixed(entry: Any) -> Any:
 
 
 @rule(Tensor.__setitem__, on=Ints)
-def _setitem(target: Tensor, index: Any, value: Any) -> None:
+def _setitem(target: Tensor, index: Any, value: Any) -> Any:
     subscript = tuple(_entries(index, target.device))
+    if any(isinstance(entry, Bits) for entry in subscript):
+        return NotImplemented  # to the rule that refuses a mask that needs a gradient
     (_, subscript), _ = with_raw_indices(Tensor.__setitem__, "__setitem__", (target, subscript), {})
     refuse_lossy_write("__setitem__", target, value)
     if isinstance(target, Ints):

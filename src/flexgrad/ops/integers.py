@@ -16,12 +16,12 @@ from .. import _torch
 from .._torch import OpOverload, tree_leaves, tree_map_only
 from ..tensor import FlexTensor, Ints, rule, unpack_for
 from ..tensor.dense import stored_values
-from ..tensor.functions import _METADATA, _SHAPED_LIKE
+from ..tensor.functions import READ_NO_VALUES
 from ..tensor.ints import needs_gradient
 from ..tensor.ranges import INTEGER_DTYPES
 from ..tensor.registry import EVERY_FUNCTION, EVERY_OPERATOR
 from .positions import with_raw_indices
-from .unsigned import call_on_integers
+from .widening import call_on_integers
 
 _ARITHMETIC = """
     add sub subtract rsub __rsub__ mul multiply div divide true_divide neg negative abs absolute
@@ -48,7 +48,7 @@ _QUESTION_NAMES = """
 """
 _QUESTIONS = frozenset(_QUESTION_NAMES.split())
 # These work as for every flex tensor.
-_SHARED = frozenset(f"{_METADATA} {_SHAPED_LIKE} requires_grad_ detach_".split()) - _QUESTIONS
+_SHARED = (READ_NO_VALUES | {"requires_grad_", "detach_"}) - _QUESTIONS
 # Where the ATen ops that put values into a tensor take them.
 _VALUE_POSITIONS = {
     "fill": 1,
@@ -67,6 +67,11 @@ def spellings(names: str) -> Iterator[Callable[..., Any]]:
 
 def raw_of(arguments: Any) -> Any:
     return tree_map_only(Ints, lambda tensor: tensor.raw, arguments)
+
+
+def operand_for(name: str, value: Any) -> Any:
+    """Ints as they are, since their rules are exact; any other flex tensor unpacked."""
+    return value if isinstance(value, Ints) else unpack_for(name, value)
 
 
 def joint_dtype(operands: Any) -> torch.dtype:
@@ -123,7 +128,7 @@ def _exact_operator(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         )
     raw_args, raw_kwargs = tree_map_only(
         FlexTensor,
-        lambda t: t.raw if isinstance(t, Ints) else unpack_for(name, t),
+        lambda t: raw_of(operand_for(name, t)),
         (args, kwargs),
     )
     if isinstance(target, Ints):

@@ -9,8 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._torch import attention_is_asking, tree_leaves, tree_map_only
-from ..tensor import Bits, plain, rule, unpack_for
+from ..tensor import Bits, Ints, plain, rule
+from ..tensor.ints import needs_gradient
+from .integers import operand_for
 from .logic import assign
+from .neighbours import rise
 
 # Each function's mask arguments, by position and by name.
 _MASK_ARGUMENTS: dict[Callable[..., Any], dict[int, str]] = {
@@ -33,14 +36,10 @@ _MASK_ARGUMENTS: dict[Callable[..., Any], dict[int, str]] = {
 }
 
 
-def _needs_gradient(mask: Bits) -> bool:
-    return mask.requires_grad and torch.is_grad_enabled()
-
-
 @rule(*_MASK_ARGUMENTS, on=Bits, pass_op=True)
 def _with_bool_masks(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     def as_mask(bits: Bits) -> Tensor:
-        if _needs_gradient(bits):
+        if needs_gradient(bits):
             raise RuntimeError(
                 f"`{func.__name__}` gives its mask no gradient, but these Bits need one. Use "
                 "`torch.where` or `masked_fill`, which do, or pass `mask.detach()`."
@@ -88,9 +87,9 @@ class Select(torch.autograd.Function):
         condition = mask if isinstance(mask, Bits) else mask.bool()
         to_mask = None
         if choices:
-            x, y = (choice.to(grad.dtype) for choice in choices)
+            step = rise(choices[1], choices[0], grad.dtype)
             # An entry that the loss ignores gets 0, and not 0 * inf, from a fill of -inf.
-            to_mask = torch.real(grad * torch.where((grad == 0) & (x - y).isinf(), 0, x - y).conj())
+            to_mask = torch.real(grad * torch.where((grad == 0) & step.isinf(), 0, step).conj())
         return (
             to_mask,
             torch.where(condition, grad, zero) if ctx.needs_input_grad[1] else None,
@@ -98,11 +97,16 @@ class Select(torch.autograd.Function):
         )
 
 
+def _exact(value: Any) -> Any:
+    return value if isinstance(value, Ints) else plain(value)
+
+
 def _select(name: str, mask: Bits, x: Any, y: Any) -> Tensor:
-    x, y = unpack_for(name, x), unpack_for(name, y)
+    x, y = operand_for(name, x), operand_for(name, y)
     dtype = torch.result_type(x, y)
-    if _needs_gradient(mask) and not (dtype.is_floating_point or dtype.is_complex):
-        dtype = mask.dtype  # an integer result could not carry the mask's gradient
+    exact = isinstance(x, Ints) or isinstance(y, Ints)
+    if needs_gradient(mask) and not (exact or dtype.is_floating_point or dtype.is_complex):
+        dtype = mask.dtype  # a plain integer result could not carry the mask's gradient
     x, y = (
         choice.to(dtype)
         if isinstance(choice, Tensor)
@@ -131,14 +135,15 @@ def _where_method(input: Tensor, condition: Any, other: Any) -> Any:
 def _masked_fill(input: Tensor, mask: Any, value: Any) -> Any:
     if not isinstance(mask, Bits):
         return NotImplemented
-    if isinstance(value, float) and math.isinf(value) and _needs_gradient(mask):
+    if isinstance(value, float) and math.isinf(value) and needs_gradient(mask):
         raise RuntimeError(
             f"A fill of {value}, as attention makes, gives its mask no gradient that is finite, "
             "but these Bits need one. Fill with a finite value, or pass `mask.detach()`."
         )
-    input = unpack_for("masked_fill", input)
+    input = operand_for("masked_fill", input)
+    blank = input.like(input.new_zeros(())) if isinstance(input, Ints) else input.new_zeros(())
     # Filling one entry converts and checks the value exactly as torch does.
-    fill = input.new_zeros(()).masked_fill(input.new_ones((), dtype=torch.bool), plain(value))
+    fill = blank.masked_fill(input.new_ones((), dtype=torch.bool), _exact(value))
     return _select("masked_fill", mask, fill, input)
 
 
@@ -146,4 +151,4 @@ def _masked_fill(input: Tensor, mask: Any, value: Any) -> Any:
 def _masked_fill_in_place(input: Tensor, mask: Any, value: Any) -> Any:
     if not isinstance(mask, Bits):
         return NotImplemented
-    return assign(input, lambda operand: _masked_fill(plain(operand), mask, value))
+    return assign(input, lambda operand: _masked_fill(_exact(operand), mask, value))

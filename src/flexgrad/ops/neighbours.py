@@ -31,7 +31,8 @@ def _neighbours(index: Tensor, size: int | None) -> tuple[Tensor, Tensor]:
     return (index - 1).clamp_(min=0), index.add_(1).clamp_(max=size - 1)
 
 
-def _rise(low: Tensor, high: Tensor, dtype: torch.dtype) -> Tensor:
+def rise(low: Tensor, high: Tensor, dtype: torch.dtype) -> Tensor:
+    """`high - low` as plain floats."""
     if isinstance(high, Ints) or high.dtype in INTEGER_DTYPES:
         # Large integers would lose their difference as floats, unless it is too large for int64.
         a, b = (t.raw if isinstance(t, Ints) else t for t in (low, high))
@@ -76,7 +77,7 @@ def _index_gradient(
         return lookup.read(table, *indices[:which], moved, *indices[which + 1 :])
 
     dtype = torch.promote_types(torch.promote_types(grad.dtype, index.dtype), torch.float32)
-    change = torch.real(_rise(read(low), read(high), dtype).conj() * grad)
+    change = torch.real(rise(read(low), read(high), dtype).conj() * grad)
     if lookup.spanned is not None:
         others = [dim for dim in range(change.dim()) if dim not in lookup.spanned]
         change = change.sum(others) if others else change

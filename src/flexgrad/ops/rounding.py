@@ -33,6 +33,8 @@ def to_grid(
     x: Tensor, dtype: torch.dtype, rounding: str, generator: torch.Generator | None
 ) -> Tensor:
     """Round to one of the two neighbouring values of the float `dtype`."""
+    if dtype == torch.float64:
+        return x.double()
     x, info = widened(x), torch.finfo(dtype)
     mantissa, _ = torch.frexp(x)
     power_of_two = (x / (2 * mantissa)).nan_to_num(info.tiny).clamp(min=info.tiny)

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from .. import kernels
 from .._torch import without_function_rules
-from ..tensor import Packed, rule, straight_through
+from ..tensor import Ints, Packed, rule, straight_through
 from ..tensor.arguments import as_tensor
 from .logic import AND, assign, combine, deliver, row_length, with_rows
+from .neighbours import Lookup, look_up
 
 
 class Shift(torch.autograd.Function):
@@ -42,6 +43,8 @@ def _shift_each(bits: Packed, counts: Tensor) -> Packed:
 def shift(bits: Any, count: Any, direction: int) -> Any:
     if not isinstance(bits, Packed):
         return NotImplemented
+    if isinstance(count, Ints):
+        return look_up(Lookup(lambda b, k: shift(b, k, direction), [None]), bits, count)
     if not isinstance(count, numbers.Integral):
         count = as_tensor("other", count, bits.device)
         if count.is_floating_point() or count.is_complex():

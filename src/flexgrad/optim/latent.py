@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from ..tensor import FlexTensor, Packed
+from ..tensor import FlexTensor, Ints, Packed
+from ..tensor.dense import stored_values
 from .parameters import listed, wrong_optimizer
 
 _OWN_KEYS = ("params", "param_names", "init_scale", "clip")
@@ -24,6 +25,8 @@ def _seed(parameter: FlexTensor, group: dict[str, Any]) -> Tensor:
     dtype = torch.promote_types(parameter.dtype, torch.float32)
     if isinstance(parameter, Packed):
         return parameter._alias(dtype).signs().unpack() * group["init_scale"]
+    if isinstance(parameter, Ints) and parameter.raw.element_size() >= 4:
+        dtype = torch.float64  # float32 cannot count past 2**24
     return parameter._alias(dtype).unpack().clone()
 
 
@@ -34,6 +37,13 @@ def _publish(parameter: FlexTensor, shadow: Tensor, group: dict[str, Any]) -> No
             shadow.clamp_(-group["clip"], group["clip"])
         signs = parameter.signs()
         signs.copy_(signs.like(shadow))
+    elif isinstance(parameter, Ints):
+        limits = torch.iinfo(parameter.raw.dtype)
+        shadow.clamp_(float(limits.min), float(limits.max))
+        # Beyond 2**53 a shadow holds its integer only roughly, so one that stays must not be used.
+        unmoved = shadow.round() == parameter.raw.to(shadow.dtype)
+        unmoved &= shadow < float(limits.max)
+        parameter.raw.copy_(torch.where(unmoved, parameter.raw, parameter.like(shadow).raw))
     else:
         parameter.copy_(parameter.like(shadow))
 
@@ -132,7 +142,7 @@ class Latent(Optimizer):
     def _reseed(self, parameter: Any, group: dict[str, Any]) -> None:
         state = self.state[parameter]
         if not _same_storage(parameter, state["seen"]):
-            written = parameter.unpack() != state["seen"].unpack()
+            written = stored_values(parameter) != stored_values(state["seen"])
             state["shadow"].copy_(torch.where(written, _seed(parameter, group), state["shadow"]))
             state["seen"] = parameter.detach().clone()
 

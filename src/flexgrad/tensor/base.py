@@ -296,6 +296,9 @@ class FlexTensor(Tensor):
             else:
                 target.set_(source.to(target, copy=True))  # type: ignore[call-overload]
 
+    def _check_exact(self, op_name: str) -> None:
+        """Raise if an op with no rule would compute on other values than the stored ones."""
+
     def _shown_values(self) -> Tensor | None:
         return self.detach().unpack()  # type: ignore[attr-defined]
 

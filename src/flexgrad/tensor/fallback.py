@@ -48,6 +48,7 @@ def unpack_for(op_name: str, value: Any) -> Any:
     """Unpack a flex tensor on behalf of an op, and report it; return anything else as it is."""
     if not isinstance(value, FlexTensor):
         return value
+    value._check_exact(op_name)
     mode = _mode.get()
     if mode != "allow":
         message = (

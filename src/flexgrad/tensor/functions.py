@@ -41,9 +41,8 @@ _COMPOSITES = """
 _IN_PLACE_OPERATORS = """
     __setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__
 """
-_STAY_WRAPPED = frozenset(
-    f"{_METADATA} {_SHAPED_LIKE} {_CASTS} {_COMPOSITES} {_IN_PLACE_OPERATORS}".split()
-)
+READ_NO_VALUES = frozenset(f"{_METADATA} {_SHAPED_LIKE}".split())
+_STAY_WRAPPED = READ_NO_VALUES.union(f"{_CASTS} {_COMPOSITES} {_IN_PLACE_OPERATORS}".split())
 
 
 @cache

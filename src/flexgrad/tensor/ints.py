@@ -12,7 +12,7 @@ from torch import Tensor
 from .arguments import as_tensor, gradient_dtype
 from .base import FlexTensor
 from .dense import Dense, stored_values
-from .ranges import INTEGER_DTYPES, extremes, outlier, saturate
+from .ranges import INTEGER_DTYPES, extremes, inexact, outlier, saturate
 from .registry import rule
 
 
@@ -57,6 +57,15 @@ class Ints(Dense):
         if misfit is not None:
             raise self._cannot_hold(misfit)
         return values.to(self.raw.dtype)
+
+    def _check_exact(self, op_name: str) -> None:
+        value = inexact(self.raw, self.dtype)
+        if value is not None:
+            raise RuntimeError(
+                f"`{op_name}` has no rule for Ints and computes on {self.dtype}, which cannot hold "
+                f"the value {value}. Pass `t.double()` or `t.float()` if rounding is fine, or "
+                "`t.raw` if no gradient is needed."
+            )
 
     def _cannot_hold(self, value: object) -> RuntimeError:
         return RuntimeError(

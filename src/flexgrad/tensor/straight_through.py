@@ -11,14 +11,16 @@ _T = TypeVar("_T", bound=Tensor)
 class StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: Tensor, boxed: list[Tensor], slope: float) -> Tensor:
-        ctx.slope = slope
+        ctx.slope, ctx.device = slope, source.device
         ctx.set_materialize_grads(False)
         # Detached, so that autograd takes the result for a fresh tensor and not for a view.
         return boxed[0].detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:  # type: ignore[override]
-        return grad if grad is None or ctx.slope == 1 else grad * ctx.slope, None, None
+        if grad is None:
+            return None, None, None
+        return (grad if ctx.slope == 1 else grad * ctx.slope).to(ctx.device), None, None
 
 
 def straight_through(result: _T, source: Tensor, slope: float = 1) -> _T:
