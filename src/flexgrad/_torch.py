@@ -127,6 +127,39 @@ def attention_is_asking() -> bool:
     return frame.f_code in (F._canonical_mask.__code__, F._none_or_dtype.__code__)
 
 
+backward_pass_id = torch._C._current_graph_task_id
+
+
+def will_accumulate(accumulator: Any) -> bool:
+    """Whether the running backward pass ends in this leaf's `.grad`."""
+    try:
+        return torch._C._will_engine_execute_node(accumulator)
+    except RuntimeError:  # how torch says that `autograd.grad` wants the gradient itself
+        return False
+
+
+def post_accumulate_hooks(leaf: Tensor) -> list[Any]:
+    return list((leaf._post_accumulate_grad_hooks or {}).values())
+
+
+def only_gradient_hook(leaf: Tensor) -> Any:
+    """The leaf's post-accumulate hook, if no other hook watches its gradient."""
+    hooks = post_accumulate_hooks(leaf)
+    return hooks[0] if len(hooks) == 1 and not leaf._backward_hooks else None
+
+
+class NoticesGradScaler:
+    """A base for optimizers: `GradScaler.step` calls `meet_grad_scaler` before anything else."""
+
+    def meet_grad_scaler(self) -> None:
+        pass
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        self.meet_grad_scaler()
+        return False
+
+
 def aten_op(name: str) -> OpOverload:
     """Look up an operator such as "_to_copy.default"."""
     packet, overload = name.split(".")

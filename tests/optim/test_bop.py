@@ -26,6 +26,23 @@ def test_it_follows_the_rule(kind, layout):
     assert torch.equal(optimizer.state[weight]["moment"], moment)
 
 
+@pytest.mark.parametrize("state_dtype", [torch.bfloat16, torch.int8])
+def test_narrow_state_follows_steps_too_small_for_it(state_dtype):
+    weight, _ = pair(4, 4096, kind="signs")
+    optimizer = fg.optim.Bop([weight], lr=1.0, state_dtype=state_dtype)
+    weight.grad = torch.ones(4, 4096)
+    weight.grad[:, 0] = 4  # sets the scale of each int8 row
+    optimizer.step()
+    optimizer.param_groups[0]["lr"] = 1e-3
+    weight.grad[:, 1:] = 0
+    for _ in range(200):
+        optimizer.step()
+    state = optimizer.state[weight]
+    assert state["moment"].dtype == state_dtype
+    moment = state["moment"].float() * state.get("scale", 1)
+    assert moment[:, 1:].mean() == pytest.approx(0.999**200, abs=3e-3)
+
+
 def test_groups_carry_their_own_options():
     (a, before_a), (b, before_b) = pair(40, kind="signs"), pair(40, kind="signs")
     optimizer = fg.optim.Bop([{"params": [a]}, {"params": b, "threshold": 9.0}])
@@ -46,7 +63,8 @@ def test_the_moment_of_a_half_model_loads_unrounded():
 
 
 @pytest.mark.parametrize(
-    "options", [{"lr": -1}, {"lr": 2}, {"threshold": -1}, {"lr": float("nan")}]
+    "options",
+    [{"lr": -1}, {"lr": 2}, {"state_dtype": torch.half}, {"threshold": -1}, {"lr": float("nan")}],
 )
 def test_bad_options(options):
     with pytest.raises(ValueError, match=next(iter(options))):

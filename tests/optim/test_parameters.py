@@ -11,6 +11,7 @@ import flexgrad as fg
 
 OPTIMIZERS = {
     "Bop": lambda params: fg.optim.Bop(params, lr=0.1),
+    "Bop int8": lambda params: fg.optim.Bop(params, lr=0.1, state_dtype=torch.int8),
     "Latent": lambda params: fg.optim.Latent(params, lambda s: torch.optim.Adam(s, 0.1)),
 }
 each_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)

@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import kernels
 from .._torch import OpOverload, without_function_rules
 from ..tensor import FlexTensor, Packed, plain, rule, unpack_for
+from .factored import times_rows, weight_gradient
 
 aten = torch.ops.aten
 
@@ -111,14 +112,6 @@ def _flat_rows(tensor: Tensor) -> Tensor:
     )
 
 
-def _times_rows(grad: Tensor, matrix: Tensor) -> Tensor:
-    """`grad @ matrix`, with the matrix's leading dims merged: both products of backward."""
-    if isinstance(matrix, Packed) and not torch.is_grad_enabled():
-        words = _flat_rows(matrix._rows())
-        return kernels.float_matmul(grad, words, matrix.shape[-1], matrix.off, False)
-    return grad @ _flat_rows(matrix).to(grad.dtype)
-
-
 class Linear(torch.autograd.Function):
     """`F.linear` as one graph node: the same kernels as `@`, with less Python around them."""
 
@@ -155,8 +148,8 @@ class Linear(torch.autograd.Function):
         with without_function_rules():
             grad = _flat_rows(plain(grad))
             return (
-                None if weight is None else _times_rows(grad, weight).view(ctx.input_shape),
-                None if x is None else _times_rows(grad.T, x),
+                None if weight is None else times_rows(grad, weight).view(ctx.input_shape),
+                None if x is None else weight_gradient(ctx.next_functions[1][0], grad.T, x),
                 grad.sum(0) if ctx.needs_input_grad[2] else None,
                 None,
             )

@@ -1,26 +1,64 @@
 """Bop, the binary optimizer of Helwegen et al. (2019)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from .. import kernels
+from .._torch import NoticesGradScaler, without_function_rules
+from ..resize.ages import STALE
+from ..resize.optimizers import stale_error
 from ..tensor import Packed
+from .in_backward import UpdateInBackward
 from .parameters import listed, wrong_optimizer
 
+_STATE_DTYPES = (torch.float32, torch.bfloat16, torch.int8)
 
-class Bop(Optimizer):
+
+def _in_rows(tensor: Tensor, parameter: Packed) -> Tensor:
+    """A view that runs along the parameter's packed dim last, as its words do."""
+    if parameter.packed_dim == tensor.dim() - 1:
+        return tensor
+    return torch.atleast_1d(tensor).movedim(parameter.packed_dim, -1)
+
+
+def _new_state(parameter: Packed, dtype: torch.dtype) -> dict[str, Any]:
+    state = {"step": 0, "moment": torch.zeros_like(parameter, dtype=dtype)}
+    if dtype == torch.int8:
+        shape = [1 if dim == parameter.packed_dim else n for dim, n in enumerate(parameter.shape)]
+        state["scale"] = torch.zeros(shape, dtype=torch.float32, device=parameter.device)
+    return state
+
+
+class Bop(NoticesGradScaler, Optimizer):
     """Flip a bit once the running mean of its gradient has pushed against it for long enough.
 
     Each step does `m = (1 - lr) * m + lr * grad`, and flips where `m * w > threshold`, with `w`
     read as -1 or +1. There is no float copy of the weights.
+
+    `state_dtype` may be `torch.bfloat16` or `torch.int8`, which round `m` stochastically.
+    With `in_backward`, each backward pass updates the weights and leaves no `.grad`.
     """
 
-    def __init__(self, params: ParamsT, lr: float = 1e-3, threshold: float = 1e-7) -> None:
-        super().__init__(listed("Bop", params), {"lr": lr, "threshold": threshold})
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        threshold: float = 1e-7,
+        *,
+        state_dtype: torch.dtype = torch.float32,
+        in_backward: bool = False,
+    ) -> None:
+        self._in_backward = False  # until every group has been accepted
+        self._updated: set[int] = set()
+        defaults = {"lr": lr, "threshold": threshold, "state_dtype": state_dtype}
+        super().__init__(listed("Bop", params), defaults)
+        self._in_backward = in_backward
+        self._hook(self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -32,41 +70,86 @@ class Bop(Optimizer):
             raise ValueError(f"`lr` is a mixing rate and must be from 0 to 1, not {group['lr']}.")
         if not group["threshold"] >= 0:
             raise ValueError(f"`threshold` must be 0 or more, not {group['threshold']}.")
+        if group["state_dtype"] not in _STATE_DTYPES:
+            raise ValueError(
+                f"`state_dtype` must be one of {_STATE_DTYPES}, not {group['state_dtype']!r}."
+            )
         self.param_groups.append(group)
+        self._hook([group])
 
-    @torch.no_grad()
+    def _hook(self, groups: list[dict[str, Any]]) -> None:
+        for group in groups if self._in_backward else ():
+            for parameter in group["params"]:
+                UpdateInBackward(self, parameter)
+
+    def _members(self) -> Iterator[tuple[Any, dict[str, Any]]]:
+        return ((parameter, group) for group in self.param_groups for parameter in group["params"])
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    self._update(parameter, float(group["lr"]), float(group["threshold"]))
+        for index, (parameter, group) in enumerate(self._members()):
+            if (grad := parameter.grad) is not None:
+                self._update(index, parameter, group, grad)
+        self._updated.clear()
         return loss
 
-    def _update(self, parameter: Packed, lr: float, threshold: float) -> None:
-        state = self.state[parameter]
-        if "moment" not in state:
-            state["moment"] = torch.zeros_like(parameter, dtype=torch.float32)
-        assert parameter.grad is not None
-        # A parameter that is a view has no words of its own, so a copy is stepped and written back.
-        whole = parameter._compact()
-        moment, grad = (
-            torch.atleast_1d(tensor).movedim(whole.packed_dim, -1)
-            for tensor in (state["moment"], parameter.grad.to_dense().float())
-        )
-        kernels.bop_step_(whole.raw, whole._length(), moment, grad, lr, threshold)
-        if whole is not parameter:
-            parameter.copy_(whole)
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._updated.clear()
+        super().zero_grad(set_to_none)
+
+    def _update_in_backward(self, parameter: Packed, *gradient: Any) -> None:
+        if id(parameter) in self._updated:
+            raise RuntimeError(
+                "A second gradient reached a weight before `step()`, but with `in_backward=True` "
+                "the first has already been applied. Call `step()` after each backward pass, or "
+                "use `in_backward=False` to accumulate gradients."
+            )
+        if STALE in self.state.get(parameter, ()):
+            raise stale_error(self, parameter)
+        for index, (member, group) in enumerate(self._members()):
+            if member is parameter:
+                self._update(index, parameter, group, *gradient)
+        self._updated.add(id(parameter))
+
+    def _update(self, index: int, parameter: Packed, group: dict[str, Any], *gradient: Any) -> None:
+        """Apply a gradient, which is whole or the factors `(left, right, off)`."""
+        with torch.no_grad(), without_function_rules():
+            state = self.state[parameter]
+            if "moment" not in state:
+                state.update(_new_state(parameter, group["state_dtype"]))
+            # A parameter that is a view has no words of its own, so a copy is stepped instead.
+            whole = parameter._compact()
+            if len(gradient) == 1:
+                kernel: Any = kernels.bop_step_
+                gradient = (_in_rows(gradient[0].to_dense(), whole),)
+            else:
+                kernel = kernels.bop_fused_step_
+            kernel(
+                *(whole.raw, whole._length(), _in_rows(state["moment"], whole), *gradient),
+                *(float(group["lr"]), float(group["threshold"])),
+                scales=_in_rows(state["scale"], whole) if "scale" in state else None,
+                # Counted, not drawn, so that resumed runs and all ranks round alike.
+                seed=(int(state["step"]) << 24) + index,
+            )
+            state["step"] += 1
+            if whole is not parameter:
+                parameter.copy_(whole)
+
+    def meet_grad_scaler(self) -> None:
+        if self._in_backward:
+            raise RuntimeError(
+                "`in_backward=True` has applied the scaled gradient, since GradScaler unscales "
+                "after backward. Use `in_backward=False`, or bfloat16 autocast with no scaler."
+            )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         saved = [index for group in state_dict["param_groups"] for index in group["params"]]
-        parameters = [p for group in self.param_groups for p in group["params"]]
         states = {
             parameter: state_dict["state"][index]
-            for index, parameter in zip(saved, parameters, strict=False)
+            for index, (parameter, _) in zip(saved, self._members(), strict=False)
             if state_dict["state"].get(index)
         }
         for parameter, state in states.items():
@@ -75,7 +158,17 @@ class Bop(Optimizer):
                     f"`state_dict` has no Bop moment that fits the {parameter._describe()}. "
                     "Load it into a model of the sizes that it was saved from."
                 )
-        super().load_state_dict(state_dict)
-        # The stock load rounds state to the parameter's dtype, which may be half.
+        # The stock load would cast every tensor to its parameter's dtype, so it gets none.
+        super().load_state_dict({**state_dict, "state": {}})
         for parameter, state in states.items():
-            self.state[parameter]["moment"] = state["moment"].to(parameter.device, copy=True)
+            self.state[parameter] = {
+                key: value.to(parameter.device, copy=True) if isinstance(value, Tensor) else value
+                for key, value in state.items()
+            }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_in_backward": self._in_backward, "_updated": set()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._hook(self.param_groups)

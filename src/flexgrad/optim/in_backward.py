@@ -1,0 +1,45 @@
+"""Running Bop's update inside the backward pass."""
+
+import weakref
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _torch
+from ..ops.factored import FactorSink
+from ..tensor import Packed
+
+
+class UpdateInBackward(FactorSink):
+    """The hook that steps one parameter as soon as its gradient is complete."""
+
+    def __init__(self, optimizer: Any, parameter: Tensor) -> None:
+        super().__init__()
+        # An optimizer that is dropped, or replaced by another, must stop training.
+        self._optimizer = weakref.ref(optimizer)
+        for hook in _torch.post_accumulate_hooks(parameter):
+            if isinstance(hook, UpdateInBackward):
+                hook._handle.remove()
+        frozen = not parameter.requires_grad
+        self._handle = parameter.requires_grad_().register_post_accumulate_grad_hook(self)
+        parameter.requires_grad_(not frozen)
+        weakref.finalize(optimizer, self._handle.remove)
+
+    def __call__(self, weight: Packed) -> None:
+        if weight.grad is not None:
+            gradient, weight.grad = weight.grad, None
+            self._update(weight, gradient)
+
+    def use_factors(self, weight: Packed, left: Tensor, right: Tensor, off: int | None) -> None:
+        self._update(weight, left, right, off)
+
+    def _update(self, weight: Packed, *gradient: Any) -> None:
+        optimizer = self._optimizer()
+        assert optimizer is not None
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            raise RuntimeError(
+                "`in_backward=True` updates before the processes can average their gradients. "
+                "Use `in_backward=False` in distributed training."
+            )
+        optimizer._update_in_backward(weight, *gradient)
