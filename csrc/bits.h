@@ -103,36 +103,4 @@ inline void copy_padded(uint8_t* to, const uint8_t* from, int64_t count) {
   }
 }
 
-// 32 rows of 512 bits, as 16 squares side by side, so that transposing them all vectorises.
-struct BitBlock {
-  static constexpr int kSquares = 16, kColumns = kSquares * 32;
-  uint32_t words[32][kSquares] = {};
-
-  uint8_t* row(int index) { return reinterpret_cast<uint8_t*>(words[index]); }
-
-  // Valid after transpose().
-  uint32_t column(uint32_t index) const { return words[index % 32][index / 32]; }
-
-  void transpose() {
-    swap_corners<16>(0x0000ffff);
-    swap_corners<8>(0x00ff00ff);
-    swap_corners<4>(0x0f0f0f0f);
-    swap_corners<2>(0x33333333);
-    swap_corners<1>(0x55555555);
-  }
-
-  template <int Side>
-  void swap_corners(uint32_t mask) {
-    for (int first = 0; first < 32; first += 2 * Side) {
-      for (int top = first; top < first + Side; ++top) {
-        for (int square = 0; square < kSquares; ++square) {
-          const uint32_t change = (words[top][square] >> Side ^ words[top + Side][square]) & mask;
-          words[top][square] ^= change << Side;
-          words[top + Side][square] ^= change;
-        }
-      }
-    }
-  }
-};
-
 }  // namespace

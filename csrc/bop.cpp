@@ -17,7 +17,8 @@ class BopStep {
         decay_(1 - lr),
         lr_(lr),
         threshold_(threshold),
-        key_(scramble<uint32_t>(seed ^ seed >> 32) + static_cast<uint32_t>(first_row) * kCounterStep),
+        key_(scramble<uint32_t>(seed ^ seed >> 32) +
+             static_cast<uint32_t>(first_row) * kCounterStep),
         update_(current_microkernels().bop[moment_.item / 2]) {
     if (scales) scales_.emplace(scales);
   }
@@ -72,7 +73,7 @@ int fg_bop_fused_step(FgTensor words, FgTensor moment, FgTensor scales, FgTensor
     const FloatProduct product(x, bit_matrix(Matrices(bits), 0), length, off, false, threads);
     share_tasks(ceil_div(x.rows, kLanes), threads, [&](Tasks& tasks) {
       const Scratch<float> scratch(product.scratch_size(width)), grad(kLanes * length);
-      for (int64_t band; tasks.take(band);) {
+      tasks.for_each([&](int64_t band) {
         const int64_t top = band * kLanes;
         for (int64_t left = 0; left < length; left += width) {
           product.tile(grad + left, length, top, left, width, scratch);
@@ -80,7 +81,7 @@ int fg_bop_fused_step(FgTensor words, FgTensor moment, FgTensor scales, FgTensor
         for (int64_t i = 0; i < lesser(kLanes, x.rows - top); ++i) {
           step.apply(top + i, 0, length, grad.bytes() + i * length * sizeof(float));
         }
-      }
+      });
     });
   });
 }

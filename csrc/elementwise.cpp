@@ -33,6 +33,7 @@ int fg_pack_signs(FgTensor out_, FgTensor window_, FgTensor x_, int64_t one, int
 int fg_unpack(FgTensor out_, FgTensor words_, int64_t off, int64_t on, int threads) {
   return guarded([&] {
     const Rows out(out_), words(words_);
+    prefer_huge_pages(out);
     const auto unpack = current_microkernels().unpack[out.item / 2];
     const int64_t length = out.size(-1);
     for_each_span(out.count(), length, 0.3, threads, [&](int64_t row, int64_t at, int64_t count) {
@@ -44,6 +45,7 @@ int fg_unpack(FgTensor out_, FgTensor words_, int64_t off, int64_t on, int threa
 int fg_scale(FgTensor out_, FgTensor x_, FgTensor words_, double off, double on, int threads) {
   return guarded([&] {
     const Rows out(out_), x(x_), words(words_);
+    prefer_huge_pages(out);
     const auto scale = current_microkernels().scale;
     const int64_t length = out.size(-1), step = x.stride(-1);
     for_each_span(out.count(), length, 0.4, threads, [&](int64_t row, int64_t at, int64_t count) {

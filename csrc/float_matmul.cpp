@@ -7,7 +7,23 @@ namespace {
 
 // Long sums are made of subtotals of this many passes, which keeps the rounding error down.
 constexpr int64_t kPassesPerSubtotal = 160;
-constexpr int64_t kFewestColumnsForLargeTables = 192;
+
+int table_size(int64_t columns) { return columns < 128 ? 0 : columns < 768 ? 1 : 2; }
+
+// The hardware does not foresee reads that jump between rows. Forced inline, because GCC drops
+// calls to a function that only prefetches.
+[[gnu::always_inline]] inline void prefetch_floats(const FloatMatrix& x, int64_t top,
+                                                   int64_t pass) {
+  const int64_t at = pass * kPassBits;
+  const int64_t rows = lesser(kLanes, x.rows - top), depth = lesser(kPassBits, x.depth - at);
+  const uint8_t* from = x.data + top * x.row_stride + at * x.depth_stride;
+  const bool by_rows = x.depth_stride == sizeof(float);
+  for (int64_t k = 0; k < depth; k += by_rows ? 16 : 1) {
+    for (int64_t i = 0; i < (by_rows ? rows : 1); ++i) {
+      __builtin_prefetch(from + i * x.row_stride + k * x.depth_stride, 0, 2);
+    }
+  }
+}
 
 }  // namespace
 
@@ -34,31 +50,31 @@ int64_t FloatProduct::scratch_size(int64_t columns) const {
 }
 
 void FloatProduct::copy_rows(BitMatrix bits, int threads) {
-  constexpr int64_t kPerLine = 16;
-  parallel_for(ceil_div(columns_, kPerLine), 2 * kPerLine * passes_, threads, [&](int64_t line) {
-    const int64_t left = line * kPerLine, count = lesser(kPerLine, columns_ - left);
-    for (int64_t pass = 0; pass < passes_; ++pass) {
-      const int64_t at = pass * kPassBits, depth = lesser(kPassBits, x_.depth - at);
-      uint32_t* to = selectors_ + pass * columns_ + left;
-      const uint8_t* from = bits.data + left * bits.stride;
-      for (int64_t i = 0; i < count; ++i) to[i] = load_bits(from + i * bits.stride, at, depth);
+  constexpr int64_t kBand = 32;
+  const int64_t whole = x_.depth / kPassBits, rest = x_.depth % kPassBits;
+  parallel_for(ceil_div(columns_, kBand), kBand * passes_, threads, [&](int64_t band) {
+    const int64_t left = band * kBand, count = lesser(kBand, columns_ - left);
+    const uint8_t* from = bits.data + left * bits.stride;
+    micro_.transpose(selectors_.bytes() + left * 4, columns_ * 4, from, bits.stride, count, whole);
+    for (int64_t i = 0; rest && i < count; ++i, from += bits.stride) {
+      selectors_[whole * columns_ + left + i] = load_bits(from, whole * kPassBits, rest);
     }
   });
 }
 
 void FloatProduct::copy_columns(BitMatrix bits, int threads) {
-  parallel_for(passes_, 1000 + 3 * columns_, threads, [&](int64_t pass) {
-    const int64_t top = pass * kPassBits, depth = lesser(kPassBits, x_.depth - top);
+  parallel_for(passes_, 1000 + 2 * columns_, threads, [&](int64_t pass) {
+    const int64_t top = pass * kPassBits;
+    BitBlock block;
     for (int64_t left = 0; left < columns_; left += BitBlock::kColumns) {
       const int64_t count = lesser(BitBlock::kColumns, columns_ - left);
-      BitBlock block;
-      for (int64_t i = 0; i < depth; ++i) {
-        const uint8_t* from = bits.data + (top + i) * bits.stride + left / 8;
-        copy_padded<BitBlock::kColumns / 8>(block.row(i), from, count);
+      for (int64_t i = 0; i < kPassBits; ++i) {
+        // Rows past the last meet only zeros, so any will do.
+        const uint8_t* from = bits.data + lesser(top + i, bits.rows - 1) * bits.stride + left / 8;
+        copy_padded<sizeof block.rows[0]>(block.rows[i], from, count);
       }
-      block.transpose();
-      uint32_t* to = selectors_ + pass * columns_ + left;
-      for (int64_t i = 0; i < count; ++i) to[i] = block.column(i);
+      micro_.transpose_bits(block);
+      std::copy_n(block.columns, count, selectors_ + pass * columns_ + left);
     }
   });
 }
@@ -85,22 +101,34 @@ void FloatProduct::load_floats(float* floats, int64_t top, int64_t pass) const {
 
 void FloatProduct::tile(float* out, int64_t out_stride, int64_t top, int64_t left, int64_t width,
                         float* scratch) const {
-  const auto add_pass =
-      columns_ < kFewestColumnsForLargeTables ? micro_.small_table_pass : micro_.large_table_pass;
+  const auto add_pass = micro_.table_pass[table_size(columns_)];
   width = lesser(width, columns_ - left);
-  const int64_t size = width * kLanes;
+  const int64_t rows = lesser(kLanes, x_.rows - top), size = width * kLanes;
   alignas(64) float floats[kPassBits * kLanes];
   for (int64_t first = 0; first < passes_; first += kPassesPerSubtotal) {
     float* sums = first ? scratch + size : scratch;
     for (int64_t pass = first; pass < lesser(passes_, first + kPassesPerSubtotal); ++pass) {
       load_floats(floats, top, pass);
-      add_pass({floats, selectors_ + pass * columns_ + left, sums, width, off_, pass == first});
+      if (pass + 1 < passes_) {
+        prefetch_floats(x_, top, pass + 1);
+      } else if (top + kLanes < x_.rows) {
+        prefetch_floats(x_, top + kLanes, 0);
+      }
+      // The last passes fetch the output, two rows each, so that writing it does not wait.
+      const int64_t row = 2 * (passes_ - 1 - pass);
+      add_pass({floats,
+                selectors_ + pass * columns_ + left,
+                sums,
+                width,
+                off_,
+                pass == first,
+                {out + lesser(row, rows - 1) * out_stride,
+                 out + lesser(row + 1, rows - 1) * out_stride}});
     }
     if (first) std::transform(scratch, scratch + size, sums, scratch, std::plus<>());
   }
   micro_.transpose(reinterpret_cast<uint8_t*>(out), out_stride * sizeof(float),
-                   reinterpret_cast<uint8_t*>(scratch), kLanes * sizeof(float), width,
-                   lesser(kLanes, x_.rows - top));
+                   reinterpret_cast<uint8_t*>(scratch), kLanes * sizeof(float), width, rows);
 }
 
 }  // namespace flexgrad
@@ -111,6 +139,7 @@ int fg_float_matmul(FgTensor out_, FgTensor x_, FgTensor words_, int off, int tr
                     int threads) {
   return guarded([&] {
     const Matrices out(out_), x(x_), words(words_);
+    prefer_huge_pages(out);
     const int64_t rows = out.size(-2), columns = out.size(-1), bands = ceil_div(rows, kLanes);
     const double cycles = FloatProduct::cycles(rows, x.size(-1), columns);
     for_each_matrix(out.count(), cycles, threads, [&](int64_t i, int its_threads) {
@@ -118,12 +147,13 @@ int fg_float_matmul(FgTensor out_, FgTensor x_, FgTensor words_, int off, int tr
                                  its_threads);
       const int64_t width =
           block_size(columns, 16, FloatProduct::kMostColumns, ceil_div(its_threads, bands));
-      share_tasks(bands * ceil_div(columns, width), its_threads, [&](Tasks& tasks) {
+      const int64_t across = ceil_div(columns, width);
+      share_tasks(bands * across, its_threads, [&](Tasks& tasks) {
         const Scratch<float> scratch(product.scratch_size(width));
-        for (int64_t task; tasks.take(task);) {
-          const int64_t top = task % bands * kLanes, left = task / bands * width;
+        tasks.for_each([&](int64_t task) {
+          const int64_t top = task / across * kLanes, left = task % across * width;
           product.tile(out.at<float>(i) + top * columns + left, columns, top, left, width, scratch);
-        }
+        });
       });
     });
   });

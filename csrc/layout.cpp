@@ -52,26 +52,27 @@ void gather_rows(const Rows& out, const BitArray& bits, const Layout& view, int 
   const Offsets starts(view, 1);
   const int64_t stride = view.stride(-1);
   const double cycles_per_bit = stride > 1 ? 4 : 0.02;
-  for_each_span(out.count(), view.size(-1), cycles_per_bit, threads,
-                [&](int64_t row, int64_t at, int64_t count) {
-    uint32_t* words = out.at<uint32_t>(row) + at / 32;
-    const int64_t start = view.origin + starts[row] + at * stride, last = (count - 1) / 32;
-    if (stride == 1) {
-      words[last] = 0;
-      bits.read(reinterpret_cast<uint8_t*>(words), start, count);
-    } else if (stride == 0) {
-      bits.for_each_bit(start, 0, 1, [&](int64_t, uint8_t byte, int place) {
-        std::fill_n(words, last + 1, -(byte >> place & 1u));
+  for_each_span(
+      out.count(), view.size(-1), cycles_per_bit, threads,
+      [&](int64_t row, int64_t at, int64_t count) {
+        uint32_t* words = out.at<uint32_t>(row) + at / 32;
+        const int64_t start = view.origin + starts[row] + at * stride, last = (count - 1) / 32;
+        if (stride == 1) {
+          words[last] = 0;
+          bits.read(reinterpret_cast<uint8_t*>(words), start, count);
+        } else if (stride == 0) {
+          bits.for_each_bit(start, 0, 1, [&](int64_t, uint8_t byte, int place) {
+            std::fill_n(words, last + 1, -(byte >> place & 1u));
+          });
+          words[last] &= low_bits(count - last * 32);
+        } else {
+          uint32_t word = 0;
+          bits.for_each_bit(start, stride, count, [&](int64_t i, uint8_t byte, int place) {
+            word = (i & 31 ? word : 0) | (byte >> place & 1u) << (i & 31);
+            words[i >> 5] = word;
+          });
+        }
       });
-      words[last] &= low_bits(count - last * 32);
-    } else {
-      uint32_t word = 0;
-      bits.for_each_bit(start, stride, count, [&](int64_t i, uint8_t byte, int place) {
-        word = (i & 31 ? word : 0) | (byte >> place & 1u) << (i & 31);
-        words[i >> 5] = word;
-      });
-    }
-  });
 }
 
 // The view's dim `along` has stride 1, so its runs become columns of the output.
@@ -84,19 +85,21 @@ void gather_transposed(const Rows& out, const BitArray& bits, const Layout& view
     targets.add_outer(view.size(dim), out.stride(dim));
   }
   const int64_t height = view.size(along), width = view.size(-1), step = out.stride(along);
+  const auto transpose_bits = current_microkernels().transpose_bits;
   const int64_t bands = ceil_div(height, BitBlock::kColumns);
   parallel_for(starts.count() * bands, 50.0 * width, threads, [&](int64_t task) {
     const int64_t matrix = task / bands, top = task % bands * BitBlock::kColumns;
     const int64_t rows = lesser(BitBlock::kColumns, height - top);
     const int64_t start = view.origin + starts[matrix] + top;
     uint8_t* target = out.at(0) + targets[matrix] + top * step;
+    BitBlock block;
     for (int64_t left = 0; left < width; left += 32) {
-      BitBlock block;
+      std::memset(block.rows, 0, sizeof block.rows);
       for (int64_t i = 0; i < lesser(32, width - left); ++i) {
-        bits.read(block.row(i), start + (left + i) * view.stride(-1), rows);
+        bits.read(block.rows[i], start + (left + i) * view.stride(-1), rows);
       }
-      block.transpose();
-      for (int64_t i = 0; i < rows; ++i) store(target + i * step + left / 8, block.column(i));
+      transpose_bits(block);
+      for (int64_t i = 0; i < rows; ++i) store(target + i * step + left / 8, block.columns[i]);
     }
   });
 }

@@ -11,10 +11,19 @@ struct BitMatrix {
   int64_t rows, stride;
 };
 
+// 32 rows of 512 bits, and room for their 512 columns.
+struct alignas(64) BitBlock {
+  static constexpr int kColumns = 512;
+  uint8_t rows[32][kColumns / 8];
+  uint32_t columns[kColumns];
+};
+
 // Packed products count differing bits a chunk at a time, so that a count fits a byte.
 constexpr int kChunkBits = 240;
 // A chunk's nibbles, rounded up to whole vectors.
 constexpr int kChunkSlots = 64;
+// The rows that meet a panel of columns together, as pairs.
+constexpr int kPanelRows = 4;
 
 // Turns a count of differing bits into a product: (terms - factor * count) >> shift.
 struct CountToProduct {
@@ -34,6 +43,7 @@ struct FloatPass {
   int64_t columns;
   float off;
   bool overwrite;
+  const float* to_cache[2];  // Rows of `columns` floats that the pass fetches as it goes.
 };
 
 // A row of a Bop step, or a part of one that starts on a whole word.
@@ -67,17 +77,19 @@ struct Microkernels {
   int panel_columns;
   void (*pack_pair)(uint16_t* selectors, const uint8_t* even, const uint8_t* odd, int64_t bits);
   void (*pack_panel)(uint8_t* panel, BitMatrix columns, int64_t bits);
-  void (*count_panel)(uint16_t* counts, const uint16_t* selectors, int64_t pairs,
+  void (*count_panel)(uint16_t* counts, const uint16_t* selectors, int64_t rows,
                       const uint8_t* panel, int64_t columns, int64_t bits);
   void (*write_products)(int32_t* out, const uint16_t* counts, int64_t columns, int32_t row_term,
                          const int32_t* column_terms, CountToProduct rule);
 
-  // Small tables are quicker to build, and large ones to use.
-  void (*small_table_pass)(const FloatPass& pass);
-  void (*large_table_pass)(const FloatPass& pass);
-  // to[j][i] = from[i][j], on floats, with strides in bytes.
+  // By size of table: small ones are quicker to build, and large ones to use.
+  void (*table_pass[3])(const FloatPass& pass);
+
+  // to[j][i] = from[i][j], on items of 4 bytes, with strides in bytes.
   void (*transpose)(uint8_t* to, int64_t to_stride, const uint8_t* from, int64_t from_stride,
                     int64_t rows, int64_t columns);
+  // Fills the block's columns, and spoils its rows.
+  void (*transpose_bits)(BitBlock& block);
 
   // Indexed by the moment's item size / 2.
   void (*bop[3])(const BopRow& row);

@@ -57,8 +57,8 @@ class PackedProduct {
         for (int64_t i = 0; i < columns.rows; ++i) {
           terms[i] = column_terms_[left + i] - rule_.factor * terms[i];
         }
-        micro_.write_products(out_ + row * b_.rows + left, kNoCounts, columns.rows,
-                              row_terms_[row], terms, rule_);
+        micro_.write_products(out_ + row * b_.rows + left, kNoCounts, columns.rows, row_terms_[row],
+                              terms, rule_);
       }
     });
   }
@@ -66,26 +66,26 @@ class PackedProduct {
   void by_panels(int threads) const {
     constexpr int64_t kMostRows = 256;
     const int64_t width = micro_.panel_columns, across = ceil_div(b_.rows, width);
-    const int64_t height = block_size(a_.rows, 2, kMostRows, ceil_div(threads, across));
+    const int64_t height = block_size(a_.rows, kPanelRows, kMostRows, ceil_div(threads, across));
     const Scratch<uint16_t> selectors(ceil_div(length_, kChunkBits) * pairs() * kChunkSlots);
     pack_pairs(selectors, threads);
     share_tasks(ceil_div(a_.rows, height) * across, threads, [&](Tasks& tasks) {
       const Scratch<uint8_t> panel(kChunkSlots * width);
       const Scratch<uint16_t> counts(height * width);
-      for (int64_t task; tasks.take(task);) {
+      tasks.for_each([&](int64_t task) {
         const int64_t top = task / across * height;
         tile(top, lesser(height, a_.rows - top), task % across * width, selectors, panel, counts);
-      }
+      });
     });
   }
 
-  int64_t pairs() const { return ceil_div(a_.rows, 2); }
+  int64_t pairs() const { return ceil_div(a_.rows, kPanelRows) * kPanelRows / 2; }
 
   // Lays a out as selectors[chunk][pair of rows][kChunkSlots].
   void pack_pairs(uint16_t* selectors, int threads) const {
     parallel_for(pairs(), 20 + length_ / 16, threads, [&](int64_t pair) {
-      const uint8_t* even = a_.data + 2 * pair * a_.stride;
-      const uint8_t* odd = 2 * pair + 1 < a_.rows ? even + a_.stride : even;
+      const uint8_t* even = a_.data + lesser(2 * pair, a_.rows - 1) * a_.stride;
+      const uint8_t* odd = a_.data + lesser(2 * pair + 1, a_.rows - 1) * a_.stride;
       for (int64_t chunk = 0, at = 0; at < length_; ++chunk, at += kChunkBits) {
         micro_.pack_pair(selectors + (chunk * pairs() + pair) * kChunkSlots, even + at / 8,
                          odd + at / 8, length_ - at);
@@ -95,16 +95,16 @@ class PackedProduct {
 
   void tile(int64_t top, int64_t rows, int64_t left, const uint16_t* selectors, uint8_t* panel,
             uint16_t* counts) const {
-    constexpr int64_t kChunksPerSpill = UINT16_MAX / kChunkBits;
+    constexpr int64_t kChunksPerSpill = UINT16_MAX / kChunkBits, kRowsAhead = 6;
     const int64_t width = micro_.panel_columns, columns = lesser(width, b_.rows - left);
-    const int64_t size = ceil_div(rows, 2) * 2 * width;
+    const int64_t size = ceil_div(rows, kPanelRows) * kPanelRows * width;
     // Each row's own column terms, once its counts could outgrow 16 bits.
     std::vector<int32_t> spilled;
     const auto terms = [&](int64_t row) {
       return spilled.empty() ? &column_terms_[left] : &spilled[row * width];
     };
 
-    std::fill_n(counts, size, 0);
+    std::memset(counts, 0, size * sizeof *counts);
     for (int64_t chunk = 0, at = 0; at < length_; ++chunk, at += kChunkBits) {
       if (chunk && chunk % kChunksPerSpill == 0) {
         std::vector<int32_t> next(size);
@@ -113,15 +113,19 @@ class PackedProduct {
                                 {rule_.factor, 0, false});
         }
         spilled.swap(next);
-        std::fill_n(counts, size, 0);
+        std::memset(counts, 0, size * sizeof *counts);
       }
       micro_.pack_panel(panel, slice(b_, left, width, at), length_ - at);
-      micro_.count_panel(counts, selectors + (chunk * pairs() + top / 2) * kChunkSlots,
-                         ceil_div(rows, 2), panel, columns, lesser(kChunkBits, length_ - at));
+      micro_.count_panel(counts, selectors + (chunk * pairs() + top / 2) * kChunkSlots, rows, panel,
+                         columns, lesser(kChunkBits, length_ - at));
     }
     for (int64_t row = 0; row < rows; ++row) {
-      micro_.write_products(out_ + (top + row) * b_.rows + left, counts + row * width, columns,
-                            row_terms_[top + row], terms(row), rule_);
+      int32_t* out = out_ + (top + row) * b_.rows + left;
+      for (int64_t i = 0; row + kRowsAhead < rows && i < columns; i += 16) {
+        __builtin_prefetch(out + kRowsAhead * b_.rows + i);
+      }
+      micro_.write_products(out, counts + row * width, columns, row_terms_[top + row], terms(row),
+                            rule_);
     }
   }
 
@@ -142,6 +146,7 @@ int fg_packed_matmul(FgTensor out_, FgTensor a_, FgTensor b_, int64_t length, in
                      int as_float, int threads) {
   return guarded([&] {
     const Matrices out(out_), a(a_), b(b_);
+    prefer_huge_pages(out);
     const double cycles = (out.size(-2) + 4.0) * (out.size(-1) + 16.0) * (0.5 + length / 300.0);
     for_each_matrix(out.count(), cycles, threads, [&](int64_t i, int its_threads) {
       PackedProduct(out.at<int32_t>(i), bit_matrix(a, i), bit_matrix(b, i), length, a_off, b_off,

@@ -10,18 +10,23 @@
 
 namespace flexgrad {
 
-// Hands out task numbers to whichever thread asks first.
+// Hands out runs of consecutive tasks to whichever thread asks first. Runs start long, to keep
+// threads off each other's pages, and shrink so that all finish together.
 class Tasks {
  public:
-  explicit Tasks(int64_t count) : count_(count) {}
+  Tasks(int64_t count, int threads) : count_(count), shares_(threads > 1 ? 2 * threads : 1) {}
 
-  bool take(int64_t& task) {
-    task = next_.fetch_add(1, std::memory_order_relaxed);
-    return task < count_;
+  template <class Body>
+  void for_each(Body body) {
+    for (int64_t first = next_; first < count_; first = next_) {
+      const int64_t end = first + ceil_div(count_ - first, shares_);
+      if (!next_.compare_exchange_weak(first, end)) continue;
+      for (int64_t task = first; task < end; ++task) body(task);
+    }
   }
 
  private:
-  const int64_t count_;
+  const int64_t count_, shares_;
   std::atomic<int64_t> next_{0};
 };
 
@@ -31,10 +36,10 @@ inline int threads_for(double cycles, int threads) { return cycles < 40e3 ? 1 : 
 // Runs `worker` once on each thread, and rethrows what any of them threw.
 void run_on_threads(int threads, const std::function<void()>& worker);
 
-// worker(tasks) sets up its own scratch memory, then takes tasks until none are left.
+// worker(tasks) sets up its own scratch memory, then calls tasks.for_each.
 template <class Worker>
 void share_tasks(int64_t count, int threads, Worker worker) {
-  Tasks tasks(count);
+  Tasks tasks(count, threads);
   if (threads > 1 && count > 1) {
     run_on_threads(threads, [&] { worker(tasks); });
   } else {
@@ -45,13 +50,8 @@ void share_tasks(int64_t count, int threads, Worker worker) {
 // Calls body(index) for each index below `count`, at a cost of about `cycles` each.
 template <class Body>
 void parallel_for(int64_t count, double cycles, int threads, Body body) {
-  threads = threads_for(count * cycles, threads);
-  const int64_t run = std::max<int64_t>(1, count / (4 * threads));
-  share_tasks(ceil_div(count, run), threads, [&](Tasks& tasks) {
-    for (int64_t task; tasks.take(task);) {
-      for (int64_t i = task * run, end = lesser(count, i + run); i < end; ++i) body(i);
-    }
-  });
+  share_tasks(count, threads_for(count * cycles, threads),
+              [&](Tasks& tasks) { tasks.for_each(body); });
 }
 
 // Calls body(row, start, count) on spans that cover every row and start on whole words.

@@ -16,6 +16,7 @@
 #include "elementwise.h"
 #include "popcount.h"
 #include "tables.h"
+#include "transpose.h"
 
 namespace flexgrad {
 namespace {
@@ -33,9 +34,11 @@ constexpr Microkernels assemble(const char* name) {
   micro.popcount = popcount;
   micro.distances = distances;
   micro.write_products = write_products;
-  micro.small_table_pass = table_pass<4, 4, 4, 4, 4, 4, 4, 4>;
-  micro.large_table_pass = table_pass<7, 7, 6, 6, 6>;
+  micro.table_pass[0] = table_pass<4, 4, 4, 4, 4, 4, 4, 4>;
+  micro.table_pass[1] = table_pass<6, 6, 5, 5, 5, 5>;
+  micro.table_pass[2] = table_pass<7, 7, 6, 6, 6>;  // 28 KB, for an L1 cache of 32.
   micro.transpose = transpose;
+  micro.transpose_bits = transpose_bits;
   micro.bop[0] = bop<1>;
   micro.bop[1] = bop<2>;
   micro.bop[2] = bop<4>;

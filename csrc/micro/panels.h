@@ -9,7 +9,7 @@
 namespace flexgrad {
 namespace {
 
-constexpr int kPanelVectors = 4;
+constexpr int kPanelVectors = 2;
 constexpr int kPanelColumns = kPanelVectors * kVectorBytes;
 
 struct DistanceTables {
@@ -48,16 +48,27 @@ inline void transpose_bytes(Bytes (&rows)[16]) {
   }
 }
 
-// Fills panel[nibble][column]. A vector's even bytes hold the first half of its columns, so that
-// add_counts can widen them without a shuffle.
+// A vector's even bytes hold the first half of its columns, so that add_counts can widen them
+// without a shuffle.
+constexpr int column_in_slot(int slot) { return slot / 2 + slot % 2 * (kVectorBytes / 2); }
+
+// Fills panel[nibble][column].
 void pack_panel(uint8_t* panel, BitMatrix columns, int64_t bits) {
   for (int64_t left = 0; left < columns.rows; left += kVectorBytes) {
+    // Nibbles are read in threes, so up to two zeros must follow the last.
     for (int at = 0; at < lesser(kChunkBits, bits + 8); at += 128) {
       alignas(kVectorBytes) uint8_t staged[16][kVectorBytes];
-      for (int slot = 0; slot < kVectorBytes; ++slot) {
-        const int64_t column = left + slot / 2 + slot % 2 * (kVectorBytes / 2);
-        const uint8_t* from = columns.data + lesser(column, columns.rows - 1) * columns.stride;
-        copy_padded<16>(&staged[slot % 16][slot / 16 * 16], from + at / 8, bits - at);
+      const auto stage = [&](int slot) { return &staged[slot % 16][slot / 16 * 16]; };
+      const uint8_t* from = columns.data + left * columns.stride + at / 8;
+      if (left + kVectorBytes <= columns.rows && at + 128 <= bits) {
+        UNROLL for (int slot = 0; slot < kVectorBytes; ++slot) {
+          std::memcpy(stage(slot), from + column_in_slot(slot) * columns.stride, 16);
+        }
+      } else {
+        for (int slot = 0; slot < kVectorBytes; ++slot) {
+          const int64_t column = lesser(column_in_slot(slot), columns.rows - 1 - left);
+          copy_padded<16>(stage(slot), from + column * columns.stride, bits - at);
+        }
       }
       Bytes bytes[16];
       UNROLL for (int i = 0; i < 16; ++i) bytes[i] = load<Bytes>(staged[i]);
@@ -87,37 +98,43 @@ inline void add_counts(uint16_t* even_row, Shorts plain, Shorts shifted) {
 }
 
 template <int Vectors>
-void count_vectors(uint16_t* counts, const uint16_t* selectors, int64_t pairs, const uint8_t* panel,
+void count_vectors(uint16_t* counts, const uint16_t* selectors, int64_t rows, const uint8_t* panel,
                    int64_t nibbles) {
-  for (; pairs; --pairs, selectors += kChunkSlots, counts += 2 * kPanelColumns) {
-    Bytes plain[Vectors] = {}, shifted[Vectors] = {};
+  constexpr int kPairs = kPanelRows / 2;
+  for (int64_t row = 0; row < rows; row += kPanelRows, selectors += kPairs * kChunkSlots) {
+    Bytes plain[kPairs][Vectors] = {}, shifted[kPairs][Vectors] = {};
     // Three distances of at most 4 still fit a nibble.
     for (int64_t k = 0; k < nibbles; k += 3) {
-      Bytes tables[3];
-      UNROLL for (int i = 0; i < 3; ++i) {
-        tables[i] = load_table(kDistances.entries + selectors[k + i]);
-      }
-      UNROLL for (int v = 0; v < Vectors; ++v) {
-        Bytes sum{};
+      UNROLL for (int pair = 0; pair < kPairs; ++pair) {
+        Bytes tables[3];
         UNROLL for (int i = 0; i < 3; ++i) {
-          sum += look_up(tables[i], load<Bytes>(panel + (k + i) * kPanelColumns + v * kVectorBytes));
+          tables[i] = load_table(kDistances.entries + selectors[pair * kChunkSlots + k + i]);
         }
-        plain[v] += sum;
-        shifted[v] += Bytes(Shorts(sum) >> 4);
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+          const uint8_t* columns = panel + k * kPanelColumns + v * kVectorBytes;
+          Bytes sum{};
+          UNROLL for (int i = 0; i < 3; ++i) {
+            sum += look_up(tables[i], load<Bytes>(columns + i * kPanelColumns));
+          }
+          plain[pair][v] += sum;
+          shifted[pair][v] += Bytes(Shorts(sum) >> 4);
+        }
       }
     }
-    UNROLL for (int v = 0; v < Vectors; ++v) {
-      add_counts(counts + v * kVectorBytes, Shorts(plain[v]), Shorts(shifted[v]));
+    UNROLL for (int pair = 0; pair < kPairs; ++pair) {
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        add_counts(counts + (row + 2 * pair) * kPanelColumns + v * kVectorBytes,
+                   Shorts(plain[pair][v]), Shorts(shifted[pair][v]));
+      }
     }
   }
 }
 
 // Adds a chunk's distances to counts[row][kPanelColumns].
-void count_panel(uint16_t* counts, const uint16_t* selectors, int64_t pairs, const uint8_t* panel,
+void count_panel(uint16_t* counts, const uint16_t* selectors, int64_t rows, const uint8_t* panel,
                  int64_t columns, int64_t bits) {
-  static constexpr decltype(&count_vectors<1>) kByVectors[kPanelVectors] = {
-      count_vectors<1>, count_vectors<2>, count_vectors<3>, count_vectors<4>};
-  kByVectors[(columns - 1) / kVectorBytes](counts, selectors, pairs, panel, ceil_div(bits, 4));
+  const auto count = columns > kVectorBytes ? count_vectors<kPanelVectors> : count_vectors<1>;
+  count(counts, selectors, rows, panel, ceil_div(bits, 4));
 }
 
 constexpr Microkernels with_panels(Microkernels micro) {

@@ -14,7 +14,8 @@ inline int64_t count_bits(const uint8_t* a, const uint8_t* b, int64_t length) {
   if (length >= kVectorBits) {
     Longs counts{};
     for (; at + kVectorBits <= length; at += kVectorBits) {
-      counts += popcounts(load<Bytes>(a + at / 8) ^ (Differing ? load<Bytes>(b + at / 8) : Bytes{}));
+      counts +=
+          popcounts(load<Bytes>(a + at / 8) ^ (Differing ? load<Bytes>(b + at / 8) : Bytes{}));
     }
     UNROLL for (int i = 0; i < kVectorBytes / 8; ++i) total += counts[i];
   }
@@ -24,7 +25,8 @@ inline int64_t count_bits(const uint8_t* a, const uint8_t* b, int64_t length) {
   }
   for (; at < length; at += 32) {
     const int64_t bits = lesser(32, length - at);
-    total += __builtin_popcountll(load_bits(a, at, bits) ^ (Differing ? load_bits(b, at, bits) : 0));
+    total +=
+        __builtin_popcountll(load_bits(a, at, bits) ^ (Differing ? load_bits(b, at, bits) : 0));
   }
   return total;
 }

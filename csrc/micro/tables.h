@@ -38,7 +38,8 @@ inline void build_tables(Line* table, const float* floats, float off) {
     sum_patterns<kLow>(low, floats + part * kWidth, off);
     sum_patterns<kHigh>(high, floats + kLow * kLanes + part * kWidth, off);
     for (int h = 0; h < 1 << kHigh; ++h) {
-      UNROLL for (int l = 0; l < 1 << kLow; ++l) table[h << kLow | l].parts[part] = high[h] + low[l];
+      UNROLL for (int l = 0; l < 1 << kLow; ++l) table[h << kLow | l].parts[part] =
+          high[h] + low[l];
     }
   }
   if constexpr (sizeof...(Rest) > 0) {
@@ -46,23 +47,33 @@ inline void build_tables(Line* table, const float* floats, float off) {
   }
 }
 
-// `offsets` is what remains of a selector, times the size of a line.
-template <int Bits, int... Rest>
-inline Line sum_entries(const Line* table, uint64_t offsets) {
-  const uint64_t offset = offsets & low_bits(Bits) * sizeof(Line);
-  const Line& entry = *reinterpret_cast<const Line*>(reinterpret_cast<const char*>(table) + offset);
-  Line sum;
-  if constexpr (sizeof...(Rest) > 0) sum = sum_entries<Rest...>(table + (1 << Bits), offsets >> Bits);
-  UNROLL for (int i = 0; i < kLineVectors; ++i) {
-    sum.parts[i] = sizeof...(Rest) > 0 ? sum.parts[i] + entry.parts[i] : entry.parts[i];
-  }
-  return sum;
+// The offset of the line that a field selects. Rotating and masking take an instruction each.
+inline uint32_t line_offset(uint32_t selector, int place, int bits) {
+  const int turn = (place - __builtin_ctz(sizeof(Line))) & 31;
+  return (selector >> turn | selector << (-turn & 31)) & low_bits(bits) * sizeof(Line);
 }
 
+// Not inlined, so that every table is addressed from one register.
 template <bool Overwrite, int... Bits>
-inline void add_columns(Line* sums, const Line* tables, const uint32_t* selectors, int64_t count) {
-  _Pragma("GCC unroll 2") for (int64_t column = 0; column < count; ++column) {
-    const Line sum = sum_entries<Bits...>(tables, uint64_t{selectors[column]} * sizeof(Line));
+[[gnu::noinline]] void add_columns(const void* tables, const FloatPass pass) {
+  constexpr int kFields[] = {Bits...};
+  Line* sums = reinterpret_cast<Line*>(pass.sums);
+#pragma GCC unroll 2
+  for (int64_t column = 0; column < pass.columns; ++column) {
+    if (column % 16 == 0) {
+      for (const float* row : pass.to_cache) __builtin_prefetch(row + column, 0, 2);
+    }
+    Line sum{};
+    int table = 0, place = 0;
+    UNROLL for (int bits : kFields) {
+      const char* line = static_cast<const char*>(tables) +
+                         line_offset(pass.selectors[column], place, bits) + table;
+      UNROLL for (int i = 0; i < kLineVectors; ++i) {
+        const Floats entry = load<Floats>(line + i * kVectorBytes);
+        sum.parts[i] = place ? sum.parts[i] + entry : entry;
+      }
+      table += sizeof(Line) << bits, place += bits;
+    }
     UNROLL for (int i = 0; i < kLineVectors; ++i) {
       Floats& total = sums[column].parts[i];
       total = Overwrite ? sum.parts[i] : sum.parts[i] + total;
@@ -75,45 +86,10 @@ void table_pass(const FloatPass& pass) {
   static_assert((Bits + ...) == kPassBits);
   Line tables[((1 << Bits) + ...)];
   build_tables<Bits...>(tables, pass.floats, pass.off);
-  Line* sums = reinterpret_cast<Line*>(pass.sums);
   if (pass.overwrite) {
-    add_columns<true, Bits...>(sums, tables, pass.selectors, pass.columns);
+    add_columns<true, Bits...>(tables, pass);
   } else {
-    add_columns<false, Bits...>(sums, tables, pass.selectors, pass.columns);
-  }
-}
-
-inline void transpose_4x4(uint8_t* to, int64_t to_stride, const uint8_t* from, int64_t from_stride) {
-  using Quad [[gnu::vector_size(16)]] = float;
-  const auto low = [](Quad a, Quad b) { return Quad{a[0], b[0], a[1], b[1]}; };
-  const auto high = [](Quad a, Quad b) { return Quad{a[2], b[2], a[3], b[3]}; };
-  Quad rows[4];
-  UNROLL for (int i = 0; i < 4; ++i) rows[i] = load<Quad>(from + i * from_stride);
-  const Quad even_low = low(rows[0], rows[2]), even_high = high(rows[0], rows[2]);
-  const Quad odd_low = low(rows[1], rows[3]), odd_high = high(rows[1], rows[3]);
-  store(to, low(even_low, odd_low));
-  store(to + to_stride, high(even_low, odd_low));
-  store(to + 2 * to_stride, low(even_high, odd_high));
-  store(to + 3 * to_stride, high(even_high, odd_high));
-}
-
-// Writes four rows at a time, since more could all fall in one set of the cache.
-void transpose(uint8_t* to, int64_t to_stride, const uint8_t* from, int64_t from_stride,
-               int64_t rows, int64_t columns) {
-  constexpr int64_t kBand = 128;
-  const int64_t whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
-  for (int64_t top = 0; top < whole_rows; top += kBand) {
-    for (int64_t j = 0; j < whole_columns; j += 4) {
-      for (int64_t i = top; i < lesser(top + kBand, whole_rows); i += 4) {
-        transpose_4x4(to + j * to_stride + i * 4, to_stride, from + i * from_stride + j * 4,
-                      from_stride);
-      }
-    }
-  }
-  for (int64_t j = 0; j < columns; ++j) {
-    for (int64_t i = j < whole_columns ? whole_rows : 0; i < rows; ++i) {
-      store(to + j * to_stride + i * 4, load<float>(from + i * from_stride + j * 4));
-    }
+    add_columns<false, Bits...>(tables, pass);
   }
 }
 

@@ -7,7 +7,7 @@
 #include "../bits.h"
 #include "../microkernels.h"
 
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 64")
 
 namespace flexgrad {
 namespace {

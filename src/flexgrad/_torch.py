@@ -223,6 +223,8 @@ def can_skip_dispatcher(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and not (
         torch._C._dispatch_isTensorSubclassLike(tensor)
         or tensor.is_neg()
+        or tensor.is_quantized
+        or tensor._is_zerotensor()
         or torch._C._is_tracing()
         or torch.autograd.profiler._is_profiler_enabled
     )

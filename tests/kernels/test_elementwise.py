@@ -98,6 +98,13 @@ def test_scale_keeps_non_finite_values(bad):
         assert not kernels.scale(x, words, 0.0, 1.0).isfinite().any()
 
 
+def test_scale_takes_a_zero_gradient_that_has_no_storage():
+    x = torch.randn(40, requires_grad=True)
+    (grad,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert grad._is_zerotensor()
+    assert torch.equal(kernels.scale(grad, kernels.pack_signs(x), -1.0, 1.0), torch.zeros(40))
+
+
 def test_popcount():
     for shape in SHAPES:
         bits = random_bits(*shape)

@@ -4,6 +4,7 @@ import ctypes
 import os
 import struct
 from collections.abc import Callable, Sequence
+from functools import cache
 from importlib import resources
 from itertools import count, takewhile
 
@@ -22,14 +23,20 @@ def bind(name: str, signature: str) -> Callable[..., None]:
     """Wrap an entry point. Each letter is an argument: Tensor, long, int or double."""
     function = getattr(_library, name)
     function.argtypes = [_TYPES[letter] for letter in signature]
+    function.restype = _raise_for
+    return function
 
-    def call(*args: object) -> None:
-        if status := function(*args):
-            if status == _OUT_OF_MEMORY:
-                raise MemoryError(f"{name} could not allocate its scratch memory.")
-            raise RuntimeError(f"{name} got a tensor whose storage has been freed.")
 
-    return call
+def _raise_for(status: int) -> None:
+    if status == _OUT_OF_MEMORY:
+        raise MemoryError("A flexgrad kernel could not allocate its scratch memory.")
+    if status:
+        raise RuntimeError("A flexgrad kernel got a tensor whose storage has been freed.")
+
+
+@cache
+def _packer(dims: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{2 * dims + 3}q").pack
 
 
 def describe(x: Tensor) -> bytes:
@@ -37,11 +44,11 @@ def describe(x: Tensor) -> bytes:
     if address == x.storage_offset() * item:
         address = 0  # The storage was freed, which the library reports.
     dims = len(strides)
-    return struct.pack(f"{2 * dims + 3}q", address, item, dims, *x.shape, *strides)
+    return _packer(dims)(address, item, dims, *x.shape, *strides)
 
 
 def describe_view(shape: Sequence[int], strides: Sequence[int], offset: int) -> bytes:
-    return struct.pack(f"{2 * len(shape) + 3}q", offset, 1, len(shape), *shape, *strides)
+    return _packer(len(shape))(offset, 1, len(shape), *shape, *strides)
 
 
 def kernel_path() -> str:

@@ -1,0 +1,296 @@
+// Checks the C ABI against loops over single bits, on random shapes and strides, on every path
+// that the CPU supports. It needs no Python, so it also runs under emulators and sanitizers.
+// Usage: check_native ROUNDS EXPECTED_BEST_PATH
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <random>
+#include <vector>
+
+#include "../../csrc/flexgrad.h"
+
+#define CHECK(condition)                                                                     \
+  if (!(condition)) {                                                                        \
+    std::printf("%s, line %d: %s\n", fg_current_path(), __LINE__, #condition), std::exit(1); \
+  }
+
+namespace {
+
+std::mt19937_64 random_bits;
+bool far_rows = false;  // Puts rows more than 2**31 bytes apart.
+
+int64_t below(int64_t limit) { return random_bits() % limit; }
+int threads() { return 1 + below(3); }
+
+// Often next to a multiple of a tile's side.
+int64_t size_up_to(int64_t limit) {
+  if (below(2)) return 1 + below(below(2) ? limit : std::min<int64_t>(limit, 40));
+  const int64_t side = below(4) ? 4 << below(7) : 240;
+  return std::clamp<int64_t>(side * (1 + below(3)) + below(3) - 1, 1, limit);
+}
+
+// A matrix of random bytes whose allocation ends with its last item, so that ASan sees overruns.
+template <class T>
+class Matrix {
+ public:
+  Matrix(int64_t rows, int64_t columns, bool contiguous = false, bool transposed = false) {
+    int64_t stride = (transposed ? rows : columns) + (contiguous ? 0 : below(4));
+    if (far_rows && !contiguous) stride += int64_t{1} << 31;
+    const int64_t strides[] = {transposed ? 1 : stride, transposed ? stride : 1};
+    const size_t bytes = ((rows - 1) * strides[0] + (columns - 1) * strides[1] + 1) * sizeof(T);
+    if (far_rows) {
+      void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+      CHECK(memory != MAP_FAILED);
+      data_.reset(static_cast<T*>(memory), [bytes](T* data) { munmap(data, bytes); });
+    } else {
+      data_.reset(static_cast<T*>(std::malloc(bytes)), std::free);
+    }
+    layout_ = {int64_t(data_.get()), sizeof(T), 2, rows, columns, strides[0], strides[1]};
+    for_each([&](int64_t i, int64_t j) {
+      (*this)(i, j) = std::is_integral_v<T> ? T(random_bits()) : T((below(81) - 40) / 16.0);
+    });
+  }
+
+  operator FgTensor() const { return layout_.data(); }
+  T& operator()(int64_t i, int64_t j) const { return data_.get()[i * layout_[5] + j * layout_[6]]; }
+  bool bit(int64_t i, int64_t j) const { return (*this)(i, j / kBits) >> j % kBits & 1; }
+  int value(int64_t i, int64_t j, int off) const { return bit(i, j) ? 1 : off; }
+
+  template <class Body>
+  void for_each(Body body) const {
+    for (int64_t i = 0; i < layout_[3]; ++i) {
+      for (int64_t j = 0; j < layout_[4]; ++j) body(i, j);
+    }
+  }
+
+  Matrix copy() const {
+    Matrix other(layout_[3], layout_[4]);
+    for_each([&](int64_t i, int64_t j) { other(i, j) = (*this)(i, j); });
+    return other;
+  }
+
+  // expected(i, j) gives the first `length` bits of each row, and padding(i, j) the rest.
+  template <class Expected, class Padding>
+  bool holds(int64_t length, Expected expected, Padding padding) const {
+    for (int64_t i = 0; i < layout_[3]; ++i) {
+      for (int64_t j = 0; j < layout_[4] * kBits; ++j) {
+        if (bit(i, j) != (j < length ? bool(expected(i, j)) : padding(i, j))) return false;
+      }
+    }
+    return true;
+  }
+
+  template <class Expected>
+  bool holds(int64_t length, Expected expected) const {
+    return holds(length, expected, [](int64_t, int64_t) { return false; });
+  }
+
+ private:
+  static constexpr int kBits = 8 * sizeof(T);
+  std::shared_ptr<T> data_;
+  std::vector<int64_t> layout_;
+};
+
+Matrix<uint8_t> words_of(int64_t rows, int64_t length) { return {rows, (length + 7) / 8}; }
+Matrix<uint32_t> new_words(int64_t rows, int64_t length) {
+  return {rows, (length + 31) / 32, true};
+}
+
+template <class T>
+void check_unpack(int64_t rows, int64_t length) {
+  const auto words = words_of(rows, length);
+  const Matrix<T> out(rows, length, true);
+  CHECK(fg_unpack(out, words, -1, 1, threads()) == kOk);
+  out.for_each([&](int64_t i, int64_t j) { CHECK(out(i, j) == words.value(i, j, -1)); });
+}
+
+void check_elementwise(int64_t rows, int64_t length) {
+  const auto signs = new_words(rows, length), window = new_words(rows, length);
+  const Matrix<uint8_t> bools(rows, length);
+  bools.for_each([&](int64_t i, int64_t j) { bools(i, j) &= 0x81; });
+  CHECK(fg_pack(signs, bools, threads()) == kOk && signs.holds(length, bools));
+
+  const Matrix<float> x(rows, length), scaled(rows, length, true);
+  CHECK(fg_pack_signs(signs, window, x, 0x3f800000, 0x7f800000, threads()) == kOk);
+  CHECK(signs.holds(length, [&](int64_t i, int64_t j) { return x(i, j) >= 0; }));
+  CHECK(window.holds(length, [&](int64_t i, int64_t j) { return std::abs(x(i, j)) <= 1; }));
+  const Matrix<uint16_t> halves(rows, length);
+  CHECK(fg_pack_signs(signs, nullptr, halves, 0x3c00, 0x7c00, threads()) == kOk);
+  CHECK(signs.holds(length, [&](int64_t i, int64_t j) {
+    return halves(i, j) <= 0x7c00 || halves(i, j) == 0x8000;
+  }));
+
+  check_unpack<int8_t>(rows, length);
+  check_unpack<int16_t>(rows, length);
+  check_unpack<int32_t>(rows, length);
+
+  const auto words = words_of(rows, length);
+  CHECK(fg_scale(scaled, x, words, -3, 1, threads()) == kOk);
+  const Matrix<int64_t> counts(rows, 1, true);
+  CHECK(fg_popcount(counts, words, length, threads()) == kOk);
+  x.for_each([&](int64_t i, int64_t j) {
+    CHECK(scaled(i, j) == x(i, j) * words.value(i, j, -3));
+    counts(i, 0) -= words.bit(i, j);
+  });
+  counts.for_each([&](int64_t i, int64_t j) { CHECK(counts(i, j) == 0); });
+}
+
+void check_layout(int64_t rows, int64_t length) {
+  const auto words = words_of(rows, length);
+  const bool wrap = below(2);
+  const int64_t count = wrap ? below(length) : below(2 * length + 1) - length;
+  const auto shifted = new_words(rows, length);
+  CHECK(fg_shift(shifted, words, length, count, wrap, threads()) == kOk);
+  CHECK(shifted.holds(length, [&](int64_t i, int64_t j) {
+    const int64_t from = wrap ? (j - count + length) % length : j - count;
+    return from >= 0 && from < length && words.bit(i, from);
+  }));
+
+  // A view with an inner dim of stride 0 to 3, first or last, that often ends on the last bit.
+  const int64_t total = rows * length, step = below(2) ? 1 : below(4);
+  const int64_t inner = size_up_to((total - 1) / std::max<int64_t>(step, 1) + 1);
+  const int64_t span = (inner - 1) * step + 1, jump = span + below(9);
+  const int64_t outer = size_up_to((total - span) / jump + 1);
+  const int64_t room = total - span - (outer - 1) * jump,
+                offset = below(2) ? room : below(room + 1);
+  const bool swap = below(2);
+  const int64_t height = swap ? inner : outer, width = swap ? outer : inner;
+  const int64_t view[] = {offset, 1, 2, height, width, swap ? step : jump, swap ? jump : step};
+  const auto position = [&](int64_t i, int64_t j) { return offset + i * view[5] + j * view[6]; };
+  const auto out = new_words(height, width);
+  CHECK(fg_gather(out, words, length, view, threads()) == kOk);
+  CHECK(out.holds(width, [&](int64_t i, int64_t j) {
+    return words.bit(position(i, j) / length, position(i, j) % length);
+  }));
+
+  const auto source = words_of(height, width), expected = words.copy();
+  CHECK(fg_scatter(words, length, view, source) == kOk);
+  for (int64_t n = 0; n < height * width; ++n) {
+    const int64_t at = position(n / width, n % width), i = at / length, j = at % length;
+    expected(i, j / 8) ^= (expected.bit(i, j) != source.bit(n / width, n % width)) << j % 8;
+  }
+  words.for_each([&](int64_t i, int64_t j) { CHECK(words(i, j) == expected(i, j)); });
+}
+
+// The floats are sixteenths, so every sum is exact.
+void check_products(int64_t rows, int64_t depth, int64_t columns) {
+  const int a_off = -below(2), b_off = -below(2);
+  const bool transposed = below(2);
+  const auto a = words_of(rows, depth), b = words_of(columns, depth);
+  const auto c = transposed ? b : words_of(depth, columns);
+  const Matrix<float> x(rows, depth, false, below(2));
+  const Matrix<float> packed(rows, columns, true), mixed(rows, columns, true);
+  CHECK(fg_packed_matmul(packed, a, b, depth, a_off, b_off, true, threads()) == kOk);
+  CHECK(fg_float_matmul(mixed, x, c, b_off, transposed, threads()) == kOk);
+  packed.for_each([&](int64_t i, int64_t j) {
+    int count = 0;
+    double sum = 0;
+    for (int64_t k = 0; k < depth; ++k) {
+      count += a.value(i, k, a_off) * b.value(j, k, b_off);
+      sum += x(i, k) * (transposed ? c.value(j, k, b_off) : c.value(k, j, b_off));
+    }
+    CHECK(packed(i, j) == count && mixed(i, j) == sum);
+  });
+}
+
+float widen(float moment, float) { return moment; }
+float widen(int8_t moment, float scale) { return moment * scale; }
+float widen(uint16_t moment, float) {
+  const uint32_t bits = uint32_t{moment} << 16;
+  float value;
+  std::memcpy(&value, &bits, 4);
+  return value;
+}
+
+// The ordinary step against its formula, and the fused one on the portable path against that.
+template <class T>
+void check_bop(int64_t rows, int64_t depth, int64_t length) {
+  const Matrix<float> x(rows, depth, false, true), grad(rows, length, true), scales(rows, 1);
+  const auto inputs = words_of(depth, length), words = words_of(rows, length);
+  const Matrix<T> moment(rows, length);
+  if constexpr (sizeof(T) == 2) {
+    moment.for_each([&](int64_t i, int64_t j) { moment(i, j) = (moment(i, j) & 0x80ff) | 0x3f00; });
+  }
+  const auto old_words = words.copy();
+  const auto old_moment = moment.copy();
+  const auto old_scales = scales.copy();
+  const auto if_int8 = [](FgTensor tensor) { return sizeof(T) == 1 ? tensor : nullptr; };
+  const int64_t seed = random_bits();
+  CHECK(fg_float_matmul(grad, x, inputs, -1, false, threads()) == kOk);
+  CHECK(fg_bop_step(words, moment, if_int8(scales), grad, 0.25, 0.5, seed, 3, threads()) == kOk);
+
+  const auto updated = [&](int64_t i, int64_t j) {
+    return widen(old_moment(i, j), old_scales(i, 0)) * 0.75f + grad(i, j) * 0.25f;
+  };
+  const auto was = [&](int64_t i, int64_t j) { return old_words.bit(i, j); };
+  const auto now = [&](int64_t i, int64_t j) {
+    return was(i, j) != (updated(i, j) * old_words.value(i, j, -1) > 0.5f);
+  };
+  CHECK(words.holds(length, now, was));
+  moment.for_each([&](int64_t i, int64_t j) {
+    const float exact = updated(i, j), error = std::abs(widen(moment(i, j), scales(i, 0)) - exact);
+    CHECK(error <= (sizeof(T) == 1   ? 1.001 * scales(i, 0)
+                    : sizeof(T) == 2 ? std::abs(exact) / 128
+                                     : 0));
+  });
+
+  const char* path = fg_current_path();
+  if (below(2)) fg_select_path("portable");
+  CHECK(fg_bop_fused_step(old_words, old_moment, if_int8(old_scales), x, inputs, -1, 0.25, 0.5,
+                          seed, 3, threads()) == kOk);
+  fg_select_path(path);
+  words.for_each([&](int64_t i, int64_t j) { CHECK(words(i, j) == old_words(i, j)); });
+  moment.for_each([&](int64_t i, int64_t j) { CHECK(moment(i, j) == old_moment(i, j)); });
+}
+
+void check_all(int64_t rows, int64_t depth, int64_t length) {
+  check_elementwise(rows, length);
+  check_layout(rows, length);
+  check_products(rows, depth, length);
+  check_products(rows, length, depth);
+  check_bop<float>(rows, depth, length);
+  check_bop<uint16_t>(rows, depth, length);
+  check_bop<int8_t>(rows, depth, length);
+}
+
+// One row of more than 2**32 bits, of which only the last pages exist.
+void check_long_row() {
+  constexpr int64_t kBytes = (int64_t{1} << 29) + 64, kLength = 8 * kBytes;
+  uint8_t* row = static_cast<uint8_t*>(std::calloc(kBytes, 1));
+  const int64_t words[] = {int64_t(row), 1, 1, kBytes, 1};
+  const int64_t view[] = {kLength - 203, 1, 2, 2, 100, 101, 1};
+  const auto source = words_of(2, 100);
+  const auto out = new_words(2, 100);
+  CHECK(fg_scatter(words, kLength, view, source) == kOk);
+  CHECK(fg_gather(out, words, kLength, view, 1) == kOk);
+  CHECK(out.holds(100, [&](int64_t i, int64_t j) { return source.bit(i, j); }));
+  for (int64_t j = 0, at = view[0]; j < 100; ++j, ++at) {
+    CHECK((row[at / 8] >> at % 8 & 1) == source.bit(0, j));
+  }
+  std::free(row);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  CHECK(argc == 3 && (!*argv[2] || !std::strcmp(fg_current_path(), argv[2])));
+  for (int index = 0; const char* path = fg_supported_path(index); ++index) {
+    CHECK(fg_select_path(path) == kOk);
+    for (int round = 0; round < std::atoi(argv[1]); ++round) {
+      check_all(size_up_to(40), size_up_to(140), size_up_to(900));
+    }
+    check_all(261, 9, 130);
+    check_all(5, 6, 66001);
+    check_long_row();
+    far_rows = true;
+    check_all(17, 33, 150);
+    far_rows = false;
+    std::printf("%s: ok\n", path);
+  }
+}
