@@ -130,6 +130,18 @@ def attention_is_asking() -> bool:
 backward_pass_id = torch._C._current_graph_task_id
 
 
+def run_backward(tensor: Tensor, grad: Tensor, retain_graph: bool, create_graph: bool) -> None:
+    torch.autograd.graph._engine_run_backward(
+        (tensor,),
+        (grad,),
+        retain_graph,
+        create_graph,
+        (),
+        allow_unreachable=True,
+        accumulate_grad=True,
+    )
+
+
 def will_accumulate(accumulator: Any) -> bool:
     """Whether the running backward pass ends in this leaf's `.grad`."""
     try:

@@ -41,8 +41,11 @@ def with_rows(first: Packed, words: Tensor, shape: torch.Size, dtype: torch.dtyp
 
 def _broadcast_rows(tensor: Packed, length: int) -> Tensor:
     """The rows, stretched to `length` bits. The other dims broadcast by themselves."""
-    if row_length(tensor.shape) != length:
-        tensor = tensor.expand(*tensor.shape[:-1], length)  # type: ignore[assignment]
+    shape = tensor.shape
+    if row_length(shape) != length:
+        tensor = tensor.expand(*shape[:-1], length)  # type: ignore[assignment]
+    elif tensor._owner is None and tensor.packed_dim == len(shape) - 1:
+        return tensor.raw
     return tensor._rows()
 
 
@@ -54,36 +57,37 @@ def _zero_padded(words: Tensor, length: int) -> Tensor:
     return kernels.shift(words, length, 0, False) if length % 32 else words.contiguous()
 
 
-def scale_by_bits(grad: Tensor, bits: Tensor, clear: float, set_: float) -> Tensor:
+def _scale_by_bits(grad: Tensor, bits: Tensor | None, clear: float, set_: float) -> Tensor | None:
     """Multiply by `set_` where a bit is set and by `clear` elsewhere."""
+    if bits is None:
+        return None
+    shape = grad.shape
     # Hooks that offload saved tensors may hand the bits back as floats.
-    if torch.is_grad_enabled() or grad.dim() == 0 or not isinstance(bits, Packed):
+    if torch.is_grad_enabled() or not shape or not isinstance(bits, Packed):
         return grad * (clear + (set_ - clear) * plain(bits).to(grad.dtype))
-    with without_function_rules():
-        return kernels.scale(grad, _broadcast_rows(bits, grad.shape[-1]), clear, set_)
+    return kernels.scale(grad, _broadcast_rows(bits, shape[-1]), clear, set_)
 
 
 class Logic(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Bits, b: Bits, gate: Gate) -> Packed:
-        ctx.gate = gate
-        ctx.save_for_backward(
-            a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None
-        )
-        shape = a.shape if a.shape == b.shape else _broadcast_shape(a, b, gate)
+        ctx.slopes = gate.slopes
+        to_a, to_b, _ = ctx.needs_input_grad
+        ctx.save_for_backward(a if to_b else None, b if to_a else None)
+        shape, dtype = a.shape, a.dtype
+        if b.shape != shape:
+            shape = _broadcast_shape(a, b, gate)
+        if b.dtype != dtype:
+            dtype = torch.promote_types(dtype, b.dtype)
         length = row_length(shape)
         words = gate.on_words(_int32_rows(a, length), _int32_rows(b, length))
-        dtype = a.dtype if a.dtype == b.dtype else torch.promote_types(a.dtype, b.dtype)
         return with_rows(a, _zero_padded(words, length), shape, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         a, b = ctx.saved_tensors
-        return (
-            None if b is None else scale_by_bits(grad, b, *ctx.gate.slopes),
-            None if a is None else scale_by_bits(grad, a, *ctx.gate.slopes),
-            None,
-        )
+        with without_function_rules():
+            return _scale_by_bits(grad, b, *ctx.slopes), _scale_by_bits(grad, a, *ctx.slopes), None
 
 
 def _broadcast_shape(a: Tensor, b: Tensor, gate: Gate) -> torch.Size:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from .._torch import without_function_rules
+from .._torch import run_backward, without_function_rules
 from .base import FlexTensor, plain
 from .registry import rule
 
@@ -54,8 +54,20 @@ def _backward(tensors: Any, grad_tensors: Any = None, inputs: Any = None, **opti
 
 
 @rule(Tensor.backward, on=FlexTensor)
-def _backward_method(tensor: Tensor, gradient: Any = None, **options: Any) -> None:
-    _backward(tensor, gradient, **options)
+def _backward_method(
+    tensor: Tensor,
+    gradient: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Any = None,
+) -> None:
+    retain_graph = create_graph if retain_graph is None else retain_graph
+    with without_function_rules():
+        ready = type(gradient) is Tensor and gradient.shape == tensor.shape and inputs is None
+    if ready:  # nothing to convert, and edges cost as much as a small op does
+        run_backward(tensor, gradient, retain_graph, create_graph)
+    else:
+        _backward(tensor, gradient, inputs, retain_graph=retain_graph, create_graph=create_graph)
 
 
 @rule(torch.autograd.grad, on=FlexTensor)

@@ -14,8 +14,8 @@ def word_count(length: int, dtype: torch.dtype) -> int:
 def retype(words: Tensor, length: int, dtype: torch.dtype) -> Tensor:
     """The same rows in just enough words of `dtype`: an alias if the layout allows one."""
     count = word_count(length, dtype)
-    if words.dtype == dtype and words.shape[-1] == count:
-        return words
+    if words.itemsize == dtype.itemsize and words.shape[-1] == count:
+        return words if words.dtype == dtype else words.view(dtype)
     if words.numel() == 0:
         return words.new_empty((*words.shape[:-1], count), dtype=dtype)
     row_bytes = count * dtype.itemsize
