@@ -1,4 +1,7 @@
-"""Train a binary classifier, one bit per weight and no float copy, beside its float twin."""
+"""Train a binary classifier, one bit per weight and no float copy, beside its float twin.
+
+The "grown" network starts at half the width, and is widened in place while it trains.
+"""
 
 import argparse
 import time
@@ -61,10 +64,17 @@ def training_bytes(model: nn.Module, optimizers: list, batch: torch.Tensor) -> i
     return sum({t.data_ptr(): t.nbytes for t in held}.values())
 
 
+def widen(model: nn.Sequential, count: int, optimizers: list) -> None:
+    """Add units to both hidden layers, under the same optimizers and schedulers."""
+    for linear, norm, consumer in ((model[0], model[1], model[3]), (model[3], model[4], model[6])):
+        fg.grow([linear, norm, consumer], count, ["out", "out", "in"], optimizer=optimizers)
+
+
 def run(kind: str, data: demo_data.Data, recipe: Recipe, seed: int) -> str:
     """Train one network, and return its row of the table."""
     torch.manual_seed(seed)
-    model = build(kind, data.train_x.shape[1], recipe.width, data.classes)
+    later = recipe.width // 2 if kind == "grown" else 0  # units that join in mid-training
+    model = build(kind, data.train_x.shape[1], recipe.width - later, data.classes)
     optimizers = make_optimizers(kind, model, recipe)
     batches = max(len(data.train_x) // recipe.batch, 1)
     steps = recipe.epochs * batches
@@ -72,7 +82,9 @@ def run(kind: str, data: demo_data.Data, recipe: Recipe, seed: int) -> str:
 
     start = time.perf_counter()
     with tqdm(total=steps, desc=f"{kind:>6}", unit="step") as bar, fg.fallback("error"):
-        for _ in range(recipe.epochs):
+        for epoch in range(recipe.epochs):
+            if later and epoch == recipe.epochs // 3:
+                widen(model, later, optimizers)
             for rows in torch.randperm(len(data.train_x)).split(recipe.batch)[:batches]:
                 model.zero_grad()
                 loss = F.cross_entropy(model(data.train_x[rows]), data.train_y[rows])
@@ -119,7 +131,7 @@ def main() -> None:
         f"{len(data.train_x):,} rows, {len(data.test_x):,} held out; "
         f"{fg.kernel_path()} kernels, {torch.get_num_threads()} threads"
     )
-    kinds = ["binary", "float", *(["frozen"] if options.control else [])]
+    kinds = ["binary", "grown", "float", *(["frozen"] if options.control else [])]
     rows = [run(kind, data, recipe, options.seed) for kind in kinds]
     print(f"\n{'':<8}{'accuracy':>10}{'time':>11}{'weight bytes':>15}{'training bytes':>17}")
     print(*rows, sep="\n")

@@ -202,6 +202,6 @@ def _replace_in_layer(transaction: Transaction, layer: nn.Module, given: Any) ->
     ]:
         own = own_values(layer, shapes)
         values |= {key: own[key] for key in outgrown}
-    for key, value in values.items():
-        transaction.replace(current[key], value)
+    for key, contents in values.items():
+        transaction.replace(current[key], contents)
     transaction.refresh(layer)

@@ -140,7 +140,7 @@ def _check_fit(optimizer: Optimizer, key: Any, param: Tensor, state: Mapping[str
     misfits = [
         name for name, value in arrays.items() if spanned_dims(name, value, param.shape) is None
     ]
-    if algorithm(type(optimizer)) not in (None, "Adafactor"):
+    if algorithm(optimizer) not in ("", "Adafactor"):
         misfits = [name for name, value in arrays.items() if value.shape != param.shape]
     elif not all(arrays[name].ndim in (param.ndim, param.ndim - 1) for name in misfits):
         return  # A layout of the optimizer's own, about which shapes tell nothing.

@@ -57,7 +57,7 @@ def _plan(state: State, param: Tensor) -> Plan:
 
 def _nadam_products(group: Group, state: State, plan: Plan, age: np.ndarray) -> np.ndarray:
     ages, labels = state[AGES], plan.births[1:].astype(int).tolist()
-    products = [ages.scalars.get(label, 1.0) for label in labels] * nadam_momentum(group, age[1:])
+    products = nadam_momentum(group, age[1:]) * [ages.scalars.get(label, 1.0) for label in labels]
     state[AGES] = Ages(ages.labels, dict(zip(labels, products.tolist(), strict=True)), plan)
     return np.concatenate([[float(state["mu_product"])], products])
 

@@ -62,7 +62,7 @@ def step_shadows(optimizer: Optimizer, group: Group, param: Tensor) -> list[Shad
 
 def adopt(optimizer: Optimizer, param: Tensor, shadows: list[Shadow]) -> None:
     """Write the cohorts' results over those of the real step."""
-    state, name = optimizer.state[param], algorithm(type(optimizer))
+    state, name = optimizer.state[param], algorithm(optimizer)
     ages, keys = state[AGES], _per_entry(state, param)
     scalars: dict[int, dict[str, Any]] = {}
     for shadow in shadows:

@@ -22,13 +22,10 @@ _AGELESS = {"Adadelta", "RMSprop", "Muon", "Adafactor"}
 _SECOND_MOMENTS = ("variance", "exp_avg_sq")
 
 
-@lru_cache(maxsize=64)
-def algorithm(kind: type) -> str | None:
-    """The class in `torch.optim` whose step `kind` runs unchanged, if there is one."""
-    step = inspect.unwrap(kind.step)  # type: ignore[attr-defined]
-    return (
-        step.__qualname__.partition(".")[0] if step.__module__.startswith("torch.optim") else None
-    )
+def algorithm(optimizer: optim.Optimizer) -> str:
+    """The class in `torch.optim` whose step `optimizer` runs unchanged, or "" if there is none."""
+    step = inspect.unwrap(type(optimizer).step)
+    return step.__qualname__.partition(".")[0] if step.__module__.startswith("torch.optim") else ""
 
 
 def spanned_dims(key: str, value: Any, shape: Sequence[int]) -> list[int | None] | None:
@@ -107,7 +104,7 @@ def restarted(optimizer: optim.Optimizer, group: Group, param: Tensor, values: T
         total = tensors.zeros(param, values.shape).fill_(_initial_sum(optimizer, param))
         step = torch.zeros_like(optimizer.state[param]["step"])
         return {"step": step, "sum": tensors.laid_out(total, param)}
-    if algorithm(type(optimizer)) == "SGD" and group["fused"]:  # All have a buffer, or none.
+    if algorithm(optimizer) == "SGD" and group["fused"]:  # All have a buffer, or none.
         state: State = {
             "momentum_buffer": tensors.laid_out(tensors.zeros(param, values.shape), param)
         }
@@ -120,7 +117,7 @@ def restarted(optimizer: optim.Optimizer, group: Group, param: Tensor, values: T
 
 def _label(optimizer: optim.Optimizer, group: Group, param: Tensor, ages: Ages | None) -> int:
     """The label for entries born now, or 0 if their fresh state is all that they need."""
-    name = algorithm(type(optimizer))
+    name = algorithm(optimizer)
     if name == "Adagrad" and not group["lr_decay"]:
         return 0
     if name in FORMULAS:

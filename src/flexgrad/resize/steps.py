@@ -31,7 +31,7 @@ def _inspect(optimizer: Optimizer) -> None:
             young = young or AGES in state
     if young and optimizer not in _hooked and not _wraps_another(optimizer):
         _hooked.add(optimizer)
-        if algorithm(type(optimizer)) in FORMULAS:
+        if algorithm(optimizer) in FORMULAS:
             _torch.hook_step_tightly(optimizer, _keep_values, _correct)
         else:
             _torch.hook_step_tightly(optimizer, _step_shadows, _adopt_shadows)
@@ -59,7 +59,7 @@ def _young(optimizer: Optimizer) -> list[tuple[Group, Tensor]]:
 
 @_torch.never_compiled
 def _keep_values(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    name = str(algorithm(type(optimizer)))
+    name = algorithm(optimizer)
     with torch.no_grad():
         _pending[optimizer] = [
             {
@@ -74,7 +74,7 @@ def _keep_values(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 @_torch.never_compiled
 def _correct(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    name = str(algorithm(type(optimizer)))
+    name = algorithm(optimizer)
     with torch.no_grad():
         for param, (group, before) in _pending[optimizer].pop().items():
             if param.grad is not None:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -170,8 +170,8 @@ def members(
             f"{name} must be a tensor, a layer, or a list or dict of them, "
             f"not {type(target).__name__}."
         )
-    is_dict = isinstance(target, _DICTS)
-    items: dict[Any, Any] = dict(target.items() if is_dict else enumerate(target))  # type: ignore[union-attr,arg-type]
+    is_dict, container = isinstance(target, _DICTS), cast(Any, target)
+    items = dict(container.items() if is_dict else enumerate(container))
     if not items and name == "`target`":
         raise ValueError("`target` is empty. Name at least one tensor or layer.")
     shares = {}

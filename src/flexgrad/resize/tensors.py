@@ -46,8 +46,8 @@ def laid_out(tensor: Tensor, like: Tensor) -> Tensor:
         and (tensor.permute(*order) if order else tensor).is_contiguous()
     ):
         return tensor
-    order = order or list(range(tensor.ndim))
-    result = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
+    dims = list(order or range(tensor.ndim))
+    result = torch.empty_permuted(tensor.shape, dims, dtype=tensor.dtype, device=tensor.device)
     return result.copy_(tensor)
 
 
