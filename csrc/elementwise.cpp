@@ -4,54 +4,136 @@
 #include "parallel.h"
 #include "tensor.h"
 
+namespace flexgrad {
+namespace {
+
+constexpr double kCyclesPerValue = 0.4;
+
+// Short rows whose values lie end to end, as in images, are treated in groups as one long row.
+constexpr int64_t kShortRow = 128, kGroupBits = 4096, kGroupWords = kGroupBits / 32 + 2;
+
+bool is_contiguous(const Rows& values) { return values.steps_by(values.size(-1) * values.item); }
+
+template <class Body>
+void for_each_group(int64_t rows, int64_t length, int threads, Body body) {
+  const int64_t group = kGroupBits / length;
+  parallel_for(ceil_div(rows, group), 5 * group + kGroupBits * kCyclesPerValue, threads,
+               [&](int64_t i) { body(i * group, lesser(group, rows - i * group)); });
+}
+
+void split_rows(uint32_t* out, const uint32_t* joined, int64_t rows, int64_t length) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t at = 0; at < length; at += 32) {
+      const uint64_t start = row * length + at;
+      *out++ =
+          load<uint64_t>(joined + start / 32) >> start % 32 & low_bits(lesser(32, length - at));
+    }
+  }
+}
+
+void join_rows(uint32_t* joined, const Rows& words, int64_t first, int64_t rows, int64_t length) {
+  uint64_t pending = 0, filled = 0;
+  for (int64_t row = first; row < first + rows; ++row) {
+    const uint8_t* bits = words.at(row);
+    for (int64_t at = 0; at < length; at += 32) {
+      const int64_t count = lesser(32, length - at);
+      pending |= load_bits(bits + at / 8, 0, count) << filled;
+      filled += count;
+      *joined = pending;
+      joined += filled / 32, pending >>= filled & 32, filled %= 32;
+    }
+  }
+  *joined = pending;
+}
+
+// Calls pack(out, window, values, count) until `out`, and `window` if there is one, are full.
+template <class Pack>
+void pack_rows(const Rows& out, const std::optional<Rows>& window, const Rows& x, int threads,
+               Pack pack) {
+  const int64_t length = x.size(-1);
+  if (length < kShortRow && is_contiguous(x)) {
+    return for_each_group(x.count(), length, threads, [&](int64_t first, int64_t rows) {
+      uint32_t joined[2][kGroupWords] = {};
+      pack(joined[0], joined[1], x.at(first), rows * length);
+      split_rows(out.at<uint32_t>(first), joined[0], rows, length);
+      if (window) split_rows(window->at<uint32_t>(first), joined[1], rows, length);
+    });
+  }
+  for_each_span(x.count(), length, kCyclesPerValue, threads,
+                [&](int64_t row, int64_t at, int64_t count) {
+                  pack(out.at<uint32_t>(row) + at / 32,
+                       window ? window->at<uint32_t>(row) + at / 32 : nullptr,
+                       x.at(row) + at * x.item, count);
+                });
+}
+
+// Calls expand(row, start, bits, count) until `out` is full. If `may_join`, a call may run on
+// into the following rows.
+template <class Expand>
+void expand_rows(const Rows& out, const Rows& words, bool may_join, int threads, Expand expand) {
+  const int64_t length = out.size(-1);
+  prefer_huge_pages(out);
+  if (length < kShortRow && may_join) {
+    return for_each_group(out.count(), length, threads, [&](int64_t first, int64_t rows) {
+      uint32_t joined[kGroupWords];
+      join_rows(joined, words, first, rows, length);
+      expand(first, 0, reinterpret_cast<uint8_t*>(joined), rows * length);
+    });
+  }
+  for_each_span(out.count(), length, kCyclesPerValue, threads,
+                [&](int64_t row, int64_t at, int64_t count) {
+                  expand(row, at, words.at(row) + at / 8, count);
+                });
+}
+
+}  // namespace
+}  // namespace flexgrad
+
 using namespace flexgrad;
 
-int fg_pack(FgTensor out_, FgTensor x_, int threads) {
+int fg_pack(FgTensor out, FgTensor x, int threads) {
   return guarded([&] {
-    const Rows out(out_), x(x_);
     const auto pack = current_microkernels().pack_bools;
-    for_each_span(x.count(), x.size(-1), 0.2, threads, [&](int64_t row, int64_t at, int64_t count) {
-      pack(out.at<uint32_t>(row) + at / 32, x.at(row) + at, count);
-    });
+    pack_rows(Rows(out), std::nullopt, Rows(x), threads,
+              [&](uint32_t* to, uint32_t*, const uint8_t* from, int64_t count) {
+                pack(to, from, count);
+              });
   });
 }
 
-int fg_pack_signs(FgTensor out_, FgTensor window_, FgTensor x_, int64_t one, int64_t infinity,
+int fg_pack_signs(FgTensor out, FgTensor window, FgTensor x_, int64_t one, int64_t infinity,
                   int threads) {
   return guarded([&] {
-    const Rows out(out_), x(x_);
-    std::optional<Rows> window;
-    if (window_) window.emplace(window_);
+    const Rows x(x_);
     const auto pack = current_microkernels().pack_signs[x.item / 2];
-    for_each_span(x.count(), x.size(-1), 0.4, threads, [&](int64_t row, int64_t at, int64_t count) {
-      pack(out.at<uint32_t>(row) + at / 32, window ? window->at<uint32_t>(row) + at / 32 : nullptr,
-           x.at(row) + at * x.item, count, one, infinity);
-    });
+    pack_rows(Rows(out), window ? std::optional<Rows>(window) : std::nullopt, x, threads,
+              [&](uint32_t* signs, uint32_t* inside, const uint8_t* from, int64_t count) {
+                pack(signs, inside, from, count, one, infinity);
+              });
   });
 }
 
-int fg_unpack(FgTensor out_, FgTensor words_, int64_t off, int64_t on, int threads) {
+int fg_unpack(FgTensor out_, FgTensor words, int64_t off, int64_t on, int threads) {
   return guarded([&] {
-    const Rows out(out_), words(words_);
-    prefer_huge_pages(out);
+    const Rows out(out_);
     const auto unpack = current_microkernels().unpack[out.item / 2];
-    const int64_t length = out.size(-1);
-    for_each_span(out.count(), length, 0.3, threads, [&](int64_t row, int64_t at, int64_t count) {
-      unpack(out.at(row) + at * out.item, words.at(row) + at / 8, count, off, on);
-    });
+    expand_rows(out, Rows(words), true, threads,
+                [&](int64_t row, int64_t at, const uint8_t* bits, int64_t count) {
+                  unpack(out.at(row) + at * out.item, bits, count, off, on);
+                });
   });
 }
 
-int fg_scale(FgTensor out_, FgTensor x_, FgTensor words_, double off, double on, int threads) {
+int fg_scale(FgTensor out_, FgTensor x_, FgTensor words, double off, double on, int threads) {
   return guarded([&] {
-    const Rows out(out_), x(x_), words(words_);
-    prefer_huge_pages(out);
+    const Rows out(out_), x(x_);
     const auto scale = current_microkernels().scale;
-    const int64_t length = out.size(-1), step = x.stride(-1);
-    for_each_span(out.count(), length, 0.4, threads, [&](int64_t row, int64_t at, int64_t count) {
-      scale(out.at(row) + at * out.item, x.at(row) + at * step, step == 0, words.at(row) + at / 8,
-            count, off, on);
-    });
+    const int64_t length = out.size(-1), step = length == 1 ? x.item : x.stride(-1);
+    expand_rows(out, Rows(words), x.steps_by(length * step), threads,
+                [&](int64_t row, int64_t at, const uint8_t* bits, int64_t count) {
+                  scale(out.at(row) + at * out.item, x.at(row) + at * step, step == 0, bits, count,
+                        off, on);
+                });
   });
 }
 

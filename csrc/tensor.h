@@ -68,6 +68,7 @@ class Offsets {
   }
 
   int64_t count() const { return count_; }
+  bool steps_by(int64_t stride) const { return inner_.empty() && outer_.stride == stride; }
 
   int64_t operator[](int64_t index) const {
     int64_t offset = 0;
@@ -96,6 +97,7 @@ class Slices : public Layout {
   }
 
   int64_t count() const { return offsets_.count(); }
+  bool steps_by(int64_t bytes) const { return offsets_.steps_by(bytes); }
 
   template <class T = uint8_t>
   T* at(int64_t index) const {

@@ -1,10 +1,5 @@
 // Needs AVX-512 F, BW, DQ and VL, which every server since Skylake has.
-#ifdef FLEXGRAD_EMULATE_AVX512
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512.h>
-#else
 #include <immintrin.h>
-#endif
 
 constexpr int kVectorBytes = 64;
 #include "../micro/vectors.h"

@@ -22,8 +22,9 @@ inline void sum_patterns(Floats* sums, const float* floats, float off) {
   sums[1] = first;
   UNROLL for (int bit = 1; bit < Bits; ++bit) {
     const Floats set = load<Floats>(floats + bit * kLanes), clear = set * off;
-    UNROLL for (int i = 0; i < 1 << bit; ++i) {
-      sums[i + (1 << bit)] = sums[i] + set;
+    const int known = 1 << bit;
+    UNROLL for (int i = 0; i < known; ++i) {
+      sums[i + known] = sums[i] + set;
       sums[i] += clear;
     }
   }
@@ -32,13 +33,13 @@ inline void sum_patterns(Floats* sums, const float* floats, float off) {
 // Builds one table for each field of a selector, the lowest first.
 template <int Bits, int... Rest>
 inline void build_tables(Line* table, const float* floats, float off) {
-  constexpr int kLow = 3, kHigh = Bits - kLow;
+  constexpr int kLow = 3, kLowPatterns = 1 << kLow, kHigh = Bits - kLow;
   for (int part = 0; part < kLineVectors; ++part) {
-    Floats low[1 << kLow], high[1 << kHigh];
+    Floats low[kLowPatterns], high[1 << kHigh];
     sum_patterns<kLow>(low, floats + part * kWidth, off);
     sum_patterns<kHigh>(high, floats + kLow * kLanes + part * kWidth, off);
     for (int h = 0; h < 1 << kHigh; ++h) {
-      UNROLL for (int l = 0; l < 1 << kLow; ++l) table[h << kLow | l].parts[part] =
+      UNROLL for (int l = 0; l < kLowPatterns; ++l) table[h << kLow | l].parts[part] =
           high[h] + low[l];
     }
   }

@@ -39,7 +39,7 @@ template <class T>
 class Matrix {
  public:
   Matrix(int64_t rows, int64_t columns, bool contiguous = false, bool transposed = false) {
-    int64_t stride = (transposed ? rows : columns) + (contiguous ? 0 : below(4));
+    int64_t stride = (transposed ? rows : columns) + (contiguous || below(2) ? 0 : below(4));
     if (far_rows && !contiguous) stride += int64_t{1} << 31;
     const int64_t strides[] = {transposed ? 1 : stride, transposed ? stride : 1};
     const size_t bytes = ((rows - 1) * strides[0] + (columns - 1) * strides[1] + 1) * sizeof(T);
@@ -286,6 +286,7 @@ int main(int argc, char** argv) {
       check_all(size_up_to(40), size_up_to(140), size_up_to(900));
     }
     check_all(261, 9, 130);
+    for (int length : {1, 14, 32, 99}) check_elementwise(4200, length);
     check_all(5, 6, 66001);
     check_long_row();
     far_rows = true;

@@ -38,7 +38,7 @@ for way in "$@"; do
         build "$(uname -m)" -O3
         "$out/check" "$rounds" "" ;;
     avx512)
-        avx512=$avx2 build x86_64 "$sanitize -DFLEXGRAD_EMULATE_AVX512"
+        avx512="$avx2 -include tests/kernels/emulate_avx512.h" build x86_64 "$sanitize -DFLEXGRAD_EMULATE_AVX512"
         "$out/check" "$rounds" avx512 ;;
     dispatch)
         build x86_64 -O3

@@ -15,7 +15,7 @@ from flexgrad import kernels
 
 pytestmark = pytest.mark.usefixtures("back_end")
 
-SHAPES = [(2, 3, length) for length in LENGTHS] + [(0, 5), (45,), (1, 70_001)]
+SHAPES = [(2, 3, length) for length in LENGTHS] + [(0, 5), (45,), (1, 70_001), (700, 7), (5000, 1)]
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
 
