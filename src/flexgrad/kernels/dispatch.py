@@ -10,7 +10,7 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from .._torch import can_skip_dispatcher
-from . import cpu, meta, reference
+from . import cpu, meta, reference, triton
 
 _library = torch.library.Library("flexgrad", "DEF")
 
@@ -23,6 +23,8 @@ def define(schema: str) -> Callable[..., Any]:
     written = [i for i in tensors if "!" in parameters[i]]
     on_cpu = _kernel(name, cpu, written)
     _library.impl(name, on_cpu, "CPU")
+    if hasattr(triton, name):
+        _library.impl(name, _kernel(name, triton, written), "CUDA")
     _library.impl(name, _kernel(name, None, written), "CompositeExplicitAutograd")
     _library.impl(name, getattr(meta, name), "Meta")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
