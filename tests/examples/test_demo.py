@@ -1,0 +1,77 @@
+import gzip
+import runpy
+import struct
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(name, *flags):
+        monkeypatch.syspath_prepend(EXAMPLES)
+        monkeypatch.setattr(sys, "argv", [name, *map(str, flags)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out.splitlines()
+
+    return run
+
+
+def table(lines):
+    """Accuracy, bytes of weights and bytes while training, by network."""
+    rows = [line.replace(",", "").split() for line in lines if "%" in line]
+    return {row[0]: (float(row[1].rstrip("%")), int(row[-2]), int(row[-1])) for row in rows}
+
+
+def write_idx(path, array, compress):
+    data = struct.pack(f">{1 + array.ndim}I", 0x800 + array.ndim, *array.shape) + array.tobytes()
+    if compress:
+        path, data = path.with_name(f"{path.name}.gz"), gzip.compress(data)
+    path.write_bytes(data)
+
+
+@pytest.fixture
+def idx_folder(tmp_path):
+    """Three classes of noisy 6 x 6 images, each with its own bright row."""
+    random = np.random.default_rng(0)
+    for split, count in (("train", 2048), ("t10k", 200)):
+        labels = random.integers(3, size=count, dtype=np.uint8)
+        images = random.integers(100, size=(count, 6, 6), dtype=np.uint8)
+        images[np.arange(count), labels] += 150
+        write_idx(tmp_path / f"{split}-images-idx3-ubyte", images, compress=split == "train")
+        write_idx(tmp_path / f"{split}-labels-idx1-ubyte", labels, compress=False)
+    return tmp_path
+
+
+def test_a_binary_network_learns_digits(run):
+    results = table(run("demo.py", "--width", 256, "--control"))
+    accuracy, weights, training = results["binary"]
+    assert accuracy >= 96
+    assert accuracy > results["frozen"][0] + 3
+    assert weights * 32 == results["float"][1]
+    assert training < results["float"][2]
+
+
+def test_a_folder_of_idx_files(run, idx_folder):
+    assert table(run("demo.py", "--idx", idx_folder, "--width", 64))["binary"][0] > 95
+
+
+@pytest.mark.parametrize("name", ["train-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte"])
+@pytest.mark.parametrize("keep", [None, 0, 30])
+def test_a_missing_or_cut_file_is_named(run, idx_folder, capsys, name, keep):
+    path = idx_folder / name
+    path.unlink() if keep is None else path.write_bytes(path.read_bytes()[:keep])
+    with pytest.raises(SystemExit):
+        run("demo.py", "--idx", idx_folder)
+    assert name.removesuffix(".gz") in capsys.readouterr().err
+
+
+def test_every_bit_gets_a_gradient(run):
+    stored, gradient, mask, grad = run("bit_gradients.py")
+    assert "(10,)" in stored
+    assert "(320,)" in gradient
+    assert mask.split(": ", 1)[1].strip() == grad.split(": ", 1)[1]
