@@ -55,9 +55,9 @@ def test_packing(ptx, size):
     assert ".ftz" not in ptx("pack_signs", x) + ptx("pack_signs_clipped", x.bfloat16())
 
 
-@pytest.mark.parametrize("size", [1, 512])
+@pytest.mark.parametrize("size", [33, 512])
 def test_popcount_is_one_instruction(ptx, size):
-    code = ptx("packed_matmul", words(1, size), words(size, size), size, -1, -1, torch.float32)
+    code = ptx("packed_matmul", words(1, size), words(1, size), size, -1, -1, torch.float32)
     # The multiplication by 0x01010101 would be left over from a popcount that was not recognised.
     assert "popc.b32" in code and str(0x01010101) not in code
 
@@ -93,3 +93,13 @@ def test_bop_step_has_only_exactly_rounded_arithmetic(ptx, dtype, size):
     scales = torch.ones(size, 1) if dtype == torch.int8 else None
     code = ptx("bop_step_", words(size, size), size, grad.to(dtype), grad, 0.1, 0.0, scales, 1, 0)
     assert "mul.rn.f32" in code and not re.search(r"fma\.|\.ftz|div\.(full|approx)", code)
+
+
+def test_sizes_and_strides_may_need_64_bits():
+    from flexgrad.kernels.triton import bop, float_product, packed_product, packing
+
+    # An annotation of `int` would cut an argument to 32 bits, except in the interpreter.
+    for module in (bop, float_product, packed_product, packing):
+        for kernel in vars(module).values():
+            if isinstance(kernel, triton.JITFunction):
+                assert not any(parameter.annotation_type for parameter in kernel.params)

@@ -49,11 +49,11 @@ def _pack_kernel(
     out: tl.tensor,
     window: tl.tensor,
     x: tl.tensor,
-    count: int,
-    width: int,
-    length: int,
-    row_stride: int,
-    column_stride: int,
+    count: tl.tensor,
+    width: tl.tensor,
+    length: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
     WORDS: tl.constexpr,
 ) -> None:
     word = tl.program_id(0).to(tl.int64) * WORDS + tl.arange(0, WORDS)
@@ -70,10 +70,10 @@ def _pack_kernel(
 def _unpack_kernel(
     out: tl.tensor,
     words: tl.tensor,
-    count: int,
-    width: int,
-    length: int,
-    row_stride: int,
+    count: tl.tensor,
+    width: tl.tensor,
+    length: tl.tensor,
+    row_stride: tl.tensor,
     OFF: tl.constexpr,
     WORDS: tl.constexpr,
 ) -> None:

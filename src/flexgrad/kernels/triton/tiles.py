@@ -2,6 +2,8 @@
 
 Triton's interpreter holds bfloat16 as integers and converts it wrongly, so bfloat16 is converted
 here by its bits, which gives the interpreter and a GPU the same code to run.
+
+Sizes and strides are annotated `tl.tensor`, because Triton would take `int` to mean 32 bits.
 """
 
 import triton
@@ -48,7 +50,7 @@ def to_bits(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def find_tile(
-    rows: int, columns: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Return this program's place in a batch of products: its matrix, first row, first column."""
     program = tl.program_id(0).to(tl.int64)
