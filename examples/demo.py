@@ -61,7 +61,7 @@ def training_bytes(model: nn.Module, optimizers: list, batch: torch.Tensor) -> i
         ]
     with torch.autograd.graph.saved_tensors_hooks(held.append, lambda nothing: nothing):
         model(batch)
-    return sum({t.data_ptr(): t.nbytes for t in held}.values())
+    return sum({t.untyped_storage().data_ptr(): t.nbytes for t in held}.values())
 
 
 def widen(model: nn.Sequential, count: int, optimizers: list) -> None:

@@ -3,6 +3,7 @@
 from . import extend, graph, nn, optim
 from .graph import trace
 from .kernels import kernel_path
+from .memory import summary
 from .ops import argmax, cast, choose, pack, sign
 from .optim.parameters import partition
 from .resize import grow, load_state_dict, register_layer, reindex, replace, reset_state, shrink
@@ -19,6 +20,7 @@ from .tensor import (
     one_hot,
     wrap,
 )
+from .tensor.plain_state import from_plain, to_plain
 
 __all__ = [
     "Bits",
@@ -33,6 +35,7 @@ __all__ = [
     "choose",
     "extend",
     "fallback",
+    "from_plain",
     "graph",
     "grow",
     "ints",
@@ -49,6 +52,8 @@ __all__ = [
     "reset_state",
     "shrink",
     "sign",
+    "summary",
+    "to_plain",
     "trace",
     "wrap",
 ]

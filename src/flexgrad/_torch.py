@@ -127,6 +127,7 @@ def attention_is_asking() -> bool:
     return frame.f_code in (F._canonical_mask.__code__, F._none_or_dtype.__code__)
 
 
+collate_functions: dict[Any, Any] = torch.utils.data._utils.collate.default_collate_fn_map
 backward_pass_id = torch._C._current_graph_task_id
 
 

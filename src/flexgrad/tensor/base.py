@@ -43,6 +43,8 @@ class FlexTensor(Tensor):
         if "unpack" in cls.__dict__:
             cls.unpack = _differentiable(cls.__dict__["unpack"])  # type: ignore[method-assign, assignment]
         checkpoint.register(cls)
+        # A DataLoader's worker would otherwise stack a batch into shared float memory.
+        _torch.collate_functions[cls] = lambda batch, **_: torch.stack(batch)
 
     def __new__(
         cls,

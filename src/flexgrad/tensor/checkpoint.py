@@ -50,12 +50,16 @@ def reduce(tensor: Any) -> tuple[Any, ...]:
     return rebuild, (FORMAT_VERSION, record)
 
 
-def rebuild(version: int, record: dict[str, Any]) -> Any:
+def check_version(version: int) -> None:
     if version != FORMAT_VERSION:
         raise RuntimeError(
             f"The checkpoint holds a flexgrad tensor of format {version}, but this release reads "
             f"format {FORMAT_VERSION}. Upgrade flexgrad to load it."
         )
+
+
+def rebuild(version: int, record: dict[str, Any]) -> Any:
+    check_version(version)
     try:
         tensor = find_type(record["type"])(
             *record["storage"],

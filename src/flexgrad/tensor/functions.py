@@ -6,7 +6,7 @@ dispatcher with the tensor still wrapped. All others compute on unpacked values.
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -104,7 +104,6 @@ def _format(tensor: FlexTensor, spec: str) -> str:
 
 
 @rule(
-    *(getattr(Tensor, name) for name in dir(Tensor) if name.endswith("data_ptr")),
     Tensor.untyped_storage,
     Tensor.storage,
     Tensor.is_shared,
@@ -113,6 +112,15 @@ def _format(tensor: FlexTensor, spec: str) -> str:
 )
 def _ask_the_storage(func: Callable[..., Any], tensor: FlexTensor) -> Any:
     return func(tensor._root().raw)
+
+
+@rule(*(getattr(Tensor, name) for name in dir(Tensor) if name.endswith("data_ptr")), on=FlexTensor)
+def _no_pointer(tensor: FlexTensor) -> NoReturn:
+    # Its caller would read `numel()` floats from there, far past the end of the storage.
+    raise RuntimeError(
+        f"A {tensor._describe()} has no floats to point to. Use `.raw.data_ptr()`; to save it with "
+        "safetensors, pass the state dict through `fg.to_plain`."
+    )
 
 
 @rule(Tensor.share_memory_, on=FlexTensor)

@@ -1,0 +1,100 @@
+"""What a model and its optimizers really hold, in bytes."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ._torch import tree_leaves
+from .optim import Latent
+from .tensor import FlexTensor
+
+
+class Row(NamedTuple):
+    name: str
+    kind: str
+    values: int
+    storage: int
+    gradient: int
+    state: int
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """One row for each layer that has tensors of its own. It prints as a table."""
+
+    rows: tuple[Row, ...]
+
+    @property
+    def total(self) -> Row:
+        return Row(
+            "total", "", *(sum(getattr(r, name) for r in self.rows) for name in Row._fields[2:])
+        )
+
+    def __repr__(self) -> str:
+        table = [
+            ["layer", "kind", "values", "storage B", "gradient B", "state B"],
+            *([*row[:2], *(f"{n:,}" for n in row[2:])] for row in (*self.rows, self.total)),
+        ]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        return "\n".join(
+            "  ".join(
+                cell.ljust(width) if column < 2 else cell.rjust(width)
+                for column, (cell, width) in enumerate(zip(line, widths, strict=True))
+            )
+            for line in table
+        )
+
+
+def _real_bytes(value: Any) -> int:
+    if not isinstance(value, Tensor):
+        return 0
+    if value.is_sparse:
+        value = value.coalesce()
+        return value.indices().nbytes + value.values().nbytes
+    return value.nbytes
+
+
+def _state_of(optimizer: Optimizer, parameter: Tensor) -> Iterator[Any]:
+    state = optimizer.state.get(parameter, {})
+    yield from tree_leaves(state)
+    if isinstance(optimizer, Latent) and state:
+        yield from _state_of(optimizer.optimizer, state["shadow"])
+
+
+def summary(model: nn.Module, optimizer: Optimizer | Iterable[Optimizer] | None = None) -> Summary:
+    """Count the bytes that each layer holds now, in storage, gradients and optimizer state.
+
+    A shared tensor counts once, for its first layer. Gradients and state exist only after a step.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"`model` must be an nn.Module, not {type(model).__name__}.")
+    given = optimizer if isinstance(optimizer, Iterable) else [optimizer]
+    optimizers: list[Any] = [entry for entry in given if entry is not None]
+    if not all(isinstance(entry, Optimizer) for entry in optimizers):
+        raise TypeError(f"`optimizer` must be an optimizer or a list of them, not {optimizer!r}.")
+    rows, counted = [], set()
+    for name, module in model.named_modules():
+        own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+        tensors = [t for t in own if id(t) not in counted and not nn.parameter.is_lazy(t)]
+        counted.update(map(id, tensors))
+        if not tensors:
+            continue
+        kinds = dict.fromkeys(type(t).__name__ for t in tensors if isinstance(t, FlexTensor))
+        with torch.no_grad():
+            rows.append(
+                Row(
+                    name or "(model)",
+                    " ".join([type(module).__name__, *(f"[{kind}]" for kind in kinds)]),
+                    sum(tensor.numel() for tensor in tensors),
+                    sum(map(_real_bytes, tensors)),
+                    sum(_real_bytes(tensor.grad) for tensor in tensors if tensor.is_leaf),
+                    sum(
+                        _real_bytes(v) for o in optimizers for t in tensors for v in _state_of(o, t)
+                    ),
+                )
+            )
+    return Summary(tuple(rows))

@@ -1,0 +1,50 @@
+import pytest
+import torch
+from torch import nn
+
+import flexgrad as fg
+
+
+def stepped(make_optimizer):
+    model = nn.Sequential(fg.nn.BinaryLinear(64, 32), fg.nn.Sign(), nn.Linear(32, 2, bias=False))
+    packed, plain = fg.partition(model)
+    optimizers = [make_optimizer(packed), torch.optim.SGD(plain, momentum=0.9)]
+    model(torch.randn(4, 64)).sum().backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    return fg.summary(model, optimizers)
+
+
+@pytest.mark.parametrize(
+    ("make", "gradient", "state"),
+    [
+        (fg.optim.Bop, 8192, 8192),
+        (lambda p: fg.optim.Bop(p, state_dtype=torch.int8, in_backward=True), 0, 2048 + 32 * 4),
+        # A shadow, two moments, a step count, and the packed copy that notices writes.
+        (lambda p: fg.optim.Latent(p, torch.optim.Adam), 8192, 3 * 8192 + 4 + 256),
+    ],
+)
+def test_real_bytes_by_layer(make, gradient, state):
+    summary = stepped(make)
+    assert summary.rows == (
+        ("0", "BinaryLinear [Signs]", 2048, 256, gradient, state),
+        ("2", "Linear", 64, 256, 256, 256),
+    )
+    assert repr(summary).splitlines()[-1].split() == [
+        *("total", "2,112", "512", f"{gradient + 256:,}", f"{state + 256:,}")
+    ]
+
+
+def test_ties_buffers_and_sparse_gradients():
+    model = nn.ModuleList([nn.Embedding(9, 4, sparse=True), nn.Linear(4, 9, bias=False)])
+    model[1].weight = model[0].weight
+    model.register_buffer("ids", fg.ints(torch.zeros(5, dtype=torch.int8)))
+    model[0](torch.tensor([3])).sum().backward()
+    assert fg.summary(model).total[2:] == (41, 149, 8 + 16, 0)
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="`model`"):
+        fg.summary([])
+    with pytest.raises(TypeError, match="`optimizer`"):
+        fg.summary(nn.ReLU(), "adam")
