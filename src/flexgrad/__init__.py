@@ -2,6 +2,8 @@
 
 from . import extend, graph, nn, optim
 from .graph import trace
+from . import extend, nn, optim
+from .function import Function, gradcheck
 from .kernels import kernel_path
 from .memory import summary
 from .ops import argmax, cast, choose, pack, sign
@@ -28,6 +30,7 @@ __all__ = [
     "Floats",
     "Ints",
     "OneHot",
+    "Function",
     "Signs",
     "argmax",
     "bits",
@@ -37,6 +40,7 @@ __all__ = [
     "fallback",
     "from_plain",
     "graph",
+    "gradcheck",
     "grow",
     "ints",
     "kernel_path",

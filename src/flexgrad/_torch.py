@@ -300,3 +300,6 @@ def changes_geometry(name: str) -> bool:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+def transforms_are_active() -> bool:
+    """Whether this call runs inside `torch.func.grad`, `vmap` or one of their kin."""
+    return torch._C._are_functorch_transforms_active()

@@ -1,0 +1,131 @@
+"""Flex tensors at the border of a custom function: what `forward` gets, and what it gives back."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._torch import version, without_function_rules
+from ..tensor import FlexTensor, Ints, Opaque, Packed, bits, unpack_for
+from .call import Call
+from .definition import Definition
+
+
+class Loan(NamedTuple):
+    """A flex argument, the plain tensor that `forward` got for it, and that tensor's version."""
+
+    owner: FlexTensor
+    lent: Tensor
+    version: int
+
+
+def arrives_raw(definition: Definition, tensor: FlexTensor, name: str) -> bool:
+    return isinstance(tensor, (Opaque, Ints)) or definition.wants_raw(name)
+
+
+def unpack_values(call: Call) -> list[Loan]:
+    """Put its values, differentiably, in the place of each flex tensor that is not wanted raw."""
+    definition, loans = call.definition, []
+    if definition.function.raw is True:
+        return []
+    for index, (tensor, name) in enumerate(zip(call.tensors, call.tensor_names(), strict=True)):
+        if isinstance(tensor, FlexTensor) and not arrives_raw(definition, tensor, name):
+            values = call.tensors[index] = unpack_for(f"{definition.name}.apply", tensor)
+            loans.append(Loan(tensor, values, version(values)))
+    return loans
+
+
+def refuse_lost_write(call: Call, loan: Loan) -> None:
+    if version(loan.lent) != loan.version:
+        raise RuntimeError(
+            f"`{call.definition.name}.forward` wrote to a copy of a {loan.owner._describe()}, and "
+            "the write cannot reach its storage. Pass a whole tensor and name the argument in "
+            "`raw`, or pass `t.unpack()`."
+        )
+
+
+def _raw_of(tensor: FlexTensor) -> Tensor:
+    if not isinstance(tensor, Packed):
+        return tensor._resolved().raw
+    if tensor._owner is not None:
+        return tensor.words()
+    raw = tensor.raw
+    if tensor.packed_dim == tensor.dim() - 1 and (
+        tensor.shape[-1] == 8 * raw.element_size() * raw.shape[-1]
+    ):
+        return raw
+    return tensor.words(raw.dtype)
+
+
+def lend(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Loan]]:
+    """Put its raw storage in the place of each flex tensor."""
+    given, loans = list(tensors), []
+    with without_function_rules():
+        for index, tensor in enumerate(tensors):
+            if isinstance(tensor, FlexTensor):
+                raw = given[index] = _raw_of(tensor)
+                loans.append(Loan(tensor, raw, version(raw)))
+    return given, loans
+
+
+def forward_on_storage(call: Call, ctx: Any) -> tuple[Tensor, ...]:
+    given, loans = lend(call.tensors)
+    cast = call.definition.input_cast
+    if cast is not None and torch.is_autocast_enabled(cast[0]):
+        # `custom_fwd` would round float words like values. With autocast off, it casts nothing.
+        device_type, dtype = cast
+        for index, tensor in enumerate(given):
+            if tensor is call.tensors[index] and _is_castable(tensor, device_type):
+                given[index] = tensor.to(dtype)
+        with torch.autocast(device_type, enabled=False):
+            outputs = call.forward(ctx, call.arguments(given))
+    else:
+        outputs = call.forward(ctx, call.arguments(given))
+    for loan in loans:
+        dirty = ctx.dirty_tensors and any(tensor is loan.lent for tensor in ctx.dirty_tensors)
+        if dirty or version(loan.lent) != loan.version:
+            _write_back(call, loan)
+        if dirty:
+            ctx.mark_dirty(*[loan.owner if t is loan.lent else t for t in ctx.dirty_tensors])
+            outputs = tuple(loan.owner if _stores(out, loan.lent) else out for out in outputs)
+    return outputs
+
+
+def _is_castable(tensor: Tensor, device_type: str) -> bool:
+    on_device = tensor.device.type == device_type
+    return on_device and tensor.is_floating_point() and tensor.dtype != torch.float64
+
+
+def _stores(output: Tensor, raw: Tensor) -> bool:
+    return output is raw or (isinstance(output, FlexTensor) and output._root().raw is raw)
+
+
+def _write_back(call: Call, loan: Loan) -> None:
+    owner, lent, _ = loan
+    if lent.untyped_storage() is owner._root().raw.untyped_storage():
+        return
+    if not isinstance(owner, Packed):
+        return refuse_lost_write(call, loan)
+    rows = bits(lent, owner.shape[-1] if owner.dim() else 1)
+    owner.bits().copy_(rows.view(owner.shape))
+
+
+def is_integer(tensor: Tensor) -> bool:
+    dtype = tensor.dtype
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
+def settle_outputs(call: Call, ctx: Any, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Make `Ints` of plain integers, and let a mark on raw storage count for its wrapper."""
+    constant, dirty = ctx.non_differentiable or (), ctx.dirty_tensors or ()
+    settled = list(outputs)
+    for index, output in enumerate(outputs):
+        if isinstance(output, FlexTensor):
+            if constant and any(_stores(output, marked) for marked in constant):
+                ctx.mark_non_differentiable(*ctx.non_differentiable, output)
+        elif is_integer(output) and not any(output is marked for marked in (*constant, *dirty)):
+            precise = any(tensor.dtype == torch.float64 for tensor in call.tensors)
+            dtype = torch.float64 if precise else torch.get_default_dtype()
+            settled[index] = Ints(output, shape=output.shape, dtype=dtype)
+    return tuple(settled)
