@@ -89,6 +89,9 @@ def forward_on_storage(call: Call, ctx: Any) -> tuple[Tensor, ...]:
         if dirty:
             ctx.mark_dirty(*[loan.owner if t is loan.lent else t for t in ctx.dirty_tensors])
             outputs = tuple(loan.owner if _stores(out, loan.lent) else out for out in outputs)
+        elif any(out is loan.lent and out.is_floating_point() for out in outputs):
+            # Autograd would give the storage itself a history.
+            outputs = tuple(out.detach() if out is loan.lent else out for out in outputs)
     return outputs
 
 
