@@ -66,7 +66,8 @@ def random_bits(*rows, density, requires_grad=False):
 
 
 def train(batch, steps):
-    teacher = [random_bits(density=0.5) for _ in range(2)]
+    # No input reaches a key's lowest bits, so they are cleared.
+    teacher = [random_bits(density=0.5) << 7 for _ in range(2)]
     keys = [torch.nn.Parameter(fg.bits(torch.zeros(BITS // 32))) for _ in teacher]
     optimizer = FlipBits(keys, rate=0.5)
     for step in range(steps + 1):

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from ..tensor import FlexTensor
 from .definition import Definition
-from .nests import Spec, arrange, outline_of, specs_in, substitute
+from .nests import Spec, arrange, count_tensors, outline_of, substitute
 
 
 class Call:
     """It lives as long as the graph, so `finish` lets go of the arguments and the result."""
 
+    holds_flex = False
     # The file and line of the call, for errors in backward.
     site: tuple[str, int] | None = None
     # Empty tensors that stand for the arguments that arrived as raw storage.
@@ -23,10 +24,12 @@ class Call:
     def __init__(self, definition: Definition, args: Any, kwargs: dict[str, Any]) -> None:
         self.definition = definition
         self.values, self.keywords, self.passed = definition.signature.bind(args, kwargs)
-        self.tensors: list[Tensor] = []
-        self.outline = tuple([outline_of(value, self.tensors) for value in self.values])
-        self.holds_flex = False
-        for tensor in self.tensors:
+        tensors: list[Tensor] = []
+        outline = []
+        for value in self.values:
+            outline.append(outline_of(value, tensors))
+        self.tensors, self.outline = tensors, tuple(outline)
+        for tensor in tensors:
             if isinstance(tensor, FlexTensor):
                 self.holds_flex = True
 
@@ -62,13 +65,13 @@ class Call:
         """The `type`, `shape`, `dtype`, `device` and `requires_grad` of an argument as passed."""
         return self.outline[self.locate(name, "`ctx.spec` was given")]
 
-    def tensor_names(self) -> list[str]:
-        """The parameter that each tensor came in."""
-        return [
-            self.name_at(position)[0]
-            for position, outline in enumerate(self.outline)
-            for _ in specs_in(outline)
-        ]
+    def name_of_tensor(self, index: int) -> str:
+        """The parameter that a tensor came in."""
+        position = -1
+        while index >= 0:
+            position += 1
+            index -= count_tensors(self.outline[position])
+        return self.name_at(position)[0]
 
     def needs_input_grad(self, needed: Sequence[bool]) -> tuple[bool, ...]:
         """Turn one flag per tensor into one per argument."""
@@ -76,8 +79,11 @@ class Call:
         for outline in self.outline:
             if outline is None:
                 flags.append(False)
+            elif isinstance(outline, Spec):
+                flags.append(needed[start])
+                start += 1
             else:
-                stop = start + (1 if isinstance(outline, Spec) else len(specs_in(outline)))
+                stop = start + count_tensors(outline)
                 flags.append(True in needed[start:stop])
                 start = stop
         return tuple(flags)
@@ -98,16 +104,20 @@ class Call:
     def forward(self, ctx: Any, values: tuple[Any, ...]) -> tuple[Tensor, ...]:
         """Run the user's `forward`, in either style, and return the tensors of its result."""
         function = self.definition.function
-        if self.definition.takes_ctx:
-            return self.record(self.invoke(function.forward, (ctx,), values))
-        result = self.invoke(function.forward, (), values)
-        function.setup_context(ctx, values, result)
+        if not self.definition.takes_ctx:
+            result = self.invoke(function.forward, (), values)
+            function.setup_context(ctx, values, result)
+        elif self.keywords:
+            result = self.invoke(function.forward, (ctx,), values)
+        else:
+            result = function.forward(ctx, *values)
         return self.record(result)
 
     def record(self, result: Any) -> tuple[Tensor, ...]:
         outputs: list[Tensor] = []
         self.result_outline = outline = outline_of(result, outputs)
-        if not isinstance(outline, Spec):
+        self.returns_one = isinstance(outline, Spec)
+        if not self.returns_one:
             self.result = substitute(result, outline, iter([None] * len(outputs)))
         return tuple(outputs)
 
@@ -115,13 +125,11 @@ class Call:
         return substitute(self.result, self.result_outline, iter(outputs))
 
     def finish(self, outputs: Sequence[Tensor]) -> Any:
-        result = self.result_with(outputs)
+        result = outputs[0] if self.returns_one else self.result_with(outputs)
         self.values, self.tensors, self.result = (), [], None
         return result
 
     def output_gradients(self, grads: Sequence[Any]) -> Sequence[Any]:
         """What `backward` takes: one gradient for each item of a tuple result, or else one."""
-        if isinstance(self.result_outline, Spec):
-            return grads
         nest = arrange(self.result_outline, iter(grads))
         return nest if isinstance(nest, tuple) else (nest,)

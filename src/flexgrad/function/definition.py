@@ -42,6 +42,3 @@ class Definition:
     def rule_for(self, name: str) -> Any:
         declared = self.function.reduce
         return declared.get(name) if isinstance(declared, Mapping) else declared
-
-    def wants_raw(self, name: str) -> bool:
-        return self.function.raw is True or name in self.raw_names

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..tensor import FlexTensor, plain
 from .call import Call
-from .nests import CONTAINERS, Spec, arrange, children, specs_in
+from .nests import CONTAINERS, Spec, arrange, children, count_tensors, specs_in
 from .reduction import advice, reduce_gradient
 
 
@@ -16,11 +16,25 @@ def run_backward(call: Call, ctx: Any, needed: Sequence[bool], grads: Sequence[A
     """Return one gradient, of the right shape, for each tensor that was passed."""
     function = call.definition.function
     backward = getattr(function, call.definition.backward_name)
-    grads = call.output_gradients([plain(grad) for grad in grads])
+    grads = list(map(plain, grads))
+    if not call.returns_one:
+        grads = call.output_gradients(grads)
     returned = backward(ctx, list(grads)) if function.boxed_grads_call else backward(ctx, *grads)
     fitted: list[Any] = []
     for position, grad in enumerate(_by_position(call, returned)):
-        _collect(call, position, "", call.outline[position], grad, needed, fitted)
+        spec = call.outline[position]
+        # The common cases come first, since a tiny function's time is all overhead.
+        if (
+            type(grad) is Tensor
+            and isinstance(spec, Spec)
+            and spec.shape is not None
+            and grad.shape == spec.shape
+            and grad.dtype == spec.dtype
+            and grad.device == spec.device
+        ):
+            fitted.append(grad)
+        elif not (grad is None and spec is None):
+            _collect(call, position, "", spec, grad, needed, fitted)
     return fitted
 
 
@@ -103,7 +117,7 @@ def _collect(
                 "Return `None` there, or pass a tensor.",
             )
     elif grad is None:
-        fitted.extend([None] * len(specs_in(outline)))
+        fitted.extend([None] * count_tensors(outline))
     else:
         _check_container(call, call.name_at(position)[1] + path, outline, grad)
         for key, item in children(outline):

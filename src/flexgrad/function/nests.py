@@ -19,6 +19,8 @@ CONTAINERS = (list, tuple, dict)
 class Spec:
     """A tensor argument as it was passed. `shape` and `dtype` are those of its gradient."""
 
+    __slots__ = ("device", "dtype", "requires_grad", "shape", "type")
+
     def __init__(self, tensor: Tensor) -> None:
         self.type = type(tensor)
         self.shape: Any = None if tensor.is_nested else tensor.shape
@@ -61,6 +63,10 @@ def specs_in(outline: Any, path: str = "") -> list[tuple[str, Spec]]:
     if isinstance(outline, Spec):
         return [(path, outline)]
     return [pair for key, item in children(outline) for pair in specs_in(item, f"{path}[{key!r}]")]
+
+
+def count_tensors(outline: Any) -> int:
+    return 1 if isinstance(outline, Spec) else len(specs_in(outline))
 
 
 def arrange(outline: Any, leaves: Iterator[Any]) -> Any:

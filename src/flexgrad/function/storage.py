@@ -9,7 +9,6 @@ from torch import Tensor
 from .._torch import version, without_function_rules
 from ..tensor import FlexTensor, Ints, Opaque, Packed, bits, unpack_for
 from .call import Call
-from .definition import Definition
 
 
 class Loan(NamedTuple):
@@ -20,17 +19,17 @@ class Loan(NamedTuple):
     version: int
 
 
-def arrives_raw(definition: Definition, tensor: FlexTensor, name: str) -> bool:
-    return isinstance(tensor, (Opaque, Ints)) or definition.wants_raw(name)
+def arrives_raw(call: Call, index: int, tensor: FlexTensor) -> bool:
+    if call.definition.function.raw is True or isinstance(tensor, (Opaque, Ints)):
+        return True
+    return call.name_of_tensor(index) in call.definition.raw_names
 
 
 def unpack_values(call: Call) -> list[Loan]:
     """Put its values, differentiably, in the place of each flex tensor that is not wanted raw."""
     definition, loans = call.definition, []
-    if definition.function.raw is True:
-        return []
-    for index, (tensor, name) in enumerate(zip(call.tensors, call.tensor_names(), strict=True)):
-        if isinstance(tensor, FlexTensor) and not arrives_raw(definition, tensor, name):
+    for index, tensor in enumerate(call.tensors):
+        if isinstance(tensor, FlexTensor) and not arrives_raw(call, index, tensor):
             values = call.tensors[index] = unpack_for(f"{definition.name}.apply", tensor)
             loans.append(Loan(tensor, values, version(values)))
     return loans
@@ -122,6 +121,8 @@ def is_integer(tensor: Tensor) -> bool:
 def settle_outputs(call: Call, ctx: Any, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """Make `Ints` of plain integers, and let a mark on raw storage count for its wrapper."""
     constant, dirty = ctx.non_differentiable or (), ctx.dirty_tensors or ()
+    if call.returns_one and call.result_outline.dtype.is_floating_point and not constant:
+        return outputs
     settled = list(outputs)
     for index, output in enumerate(outputs):
         if isinstance(output, FlexTensor):

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..tensor import FlexTensor
 from . import eager, storage
 from .call import Call
-from .nests import arrange, children, specs_in
+from .nests import arrange, children, count_tensors, specs_in
 
 
 def _forward(call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -31,7 +31,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Tensor, ...
 def _flat_dims(outline: Any, dims: Any) -> list[Any]:
     """One batch dim for each tensor. A single dim stands for every tensor below it."""
     if outline is None or not isinstance(dims, (list, tuple, dict)):
-        return [dims] * len(specs_in(outline))
+        return [dims] * count_tensors(outline)
     return [dim for key, item in children(outline) for dim in _flat_dims(item, dims[key])]
 
 
@@ -52,13 +52,14 @@ def _vmap(info: Any, in_dims: tuple[Any, ...], call: Call, *tensors: Tensor) -> 
 def _lend_constants(call: Call) -> None:
     """Put raw storage in the place of flex tensors, which these transforms cannot follow."""
     definition = call.definition
-    for tensor, name in zip(call.tensors, call.tensor_names(), strict=True):
+    for index, tensor in enumerate(call.tensors):
         inner = torch.func.debug_unwrap(tensor)
         if (
             isinstance(inner, FlexTensor)
-            and storage.arrives_raw(definition, inner, name)
+            and storage.arrives_raw(call, index, inner)
             and (inner is not tensor or tensor.requires_grad)
         ):
+            name = call.name_of_tensor(index)
             raise RuntimeError(
                 f"`{definition.name}` takes `{name}` as raw storage, which `torch.func` can neither "
                 "differentiate nor batch. Close over `t.detach()`, or use `torch.autograd.grad`."
