@@ -103,7 +103,9 @@ def test_the_faulty_output_and_nested_input_are_named():
         return nest["a"] * 2, {"second": b + (b - b.detach())}
 
     nest = {"a": torch.randn(2, requires_grad=True), "b": torch.randn(2, requires_grad=True)}
-    with pytest.raises(AssertionError, match=r"`inputs\[0\]\['b'\]` from `output\[1\]\['second'\]`"):
+    with pytest.raises(
+        AssertionError, match=r"`inputs\[0\]\['b'\]` from `output\[1\]\['second'\]`"
+    ):
         fg.gradcheck(fn, lambda nest: (nest["a"] * 2, {"second": nest["b"] * 1}), (nest,))
 
 

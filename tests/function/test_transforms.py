@@ -157,7 +157,10 @@ class TimesByte(fg.Function):
 
 def test_frozen_storage_works_and_trainable_storage_is_refused():
     weight = fg.wrap(torch.tensor(7, dtype=torch.uint8), (2, 2))
-    assert func.vmap(func.grad(lambda x: TimesByte.apply(x, weight)))(torch.ones(2)).tolist() == [7, 7]
+    assert func.vmap(func.grad(lambda x: TimesByte.apply(x, weight)))(torch.ones(2)).tolist() == [
+        7,
+        7,
+    ]
     weight.requires_grad_()
     with pytest.raises(RuntimeError, match="`weight` as raw storage"):
         func.grad(lambda x: TimesByte.apply(x, weight))(torch.ones(()))

@@ -11,7 +11,7 @@ from .nests import outline_of, specs_in, substitute
 
 
 class _Run:
-    """One side of the check. It runs on copies, so the user's tensors and `.grad` stay as they are."""
+    """One side of the check. It runs on copies, to leave the user's tensors and `.grad` alone."""
 
     def __init__(self, function: Any, inputs: tuple[Any, ...], wanted: Sequence[bool]) -> None:
         tensors: list[Tensor] = []
@@ -87,8 +87,8 @@ def _compare(what: str, actual: Tensor, expected: Tensor, rtol: float, atol: flo
         error = (actual - expected).abs().nan_to_num(nan=torch.inf).where(wrong, 0)
         worst = tuple(int(i) for i in torch.unravel_index(error.argmax(), error.shape))
         raise AssertionError(
-            f"{what} differs from the reference's in {int(wrong.sum())} of {wrong.numel()} entries, "
-            f"most at index {worst}: {actual[worst].item():.6g}, against "
+            f"{what} differs from the reference's in {int(wrong.sum())} of {wrong.numel()} "
+            f"entries, most at index {worst}: {actual[worst].item():.6g}, against "
             f"{expected[worst].item():.6g}."
             + _diagnosis(actual, expected, lambda candidate: bool(close(candidate).all()))
         )

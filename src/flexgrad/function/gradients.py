@@ -176,11 +176,15 @@ def run_jvp(call: Call, ctx: Any, tangents: Sequence[Any]) -> tuple[Any, ...]:
 
     def gather(outline: Any, tangent: Any) -> None:
         if isinstance(outline, Spec):
-            found.append(tangent[0] if isinstance(tangent, tuple) and len(tangent) == 1 else tangent)
+            found.append(
+                tangent[0] if isinstance(tangent, tuple) and len(tangent) == 1 else tangent
+            )
         elif outline is not None:
             if isinstance(tangent, Tensor) and len(outline) == 1:
                 tangent = (tangent,)
-            if tangent is not None and (isinstance(tangent, Tensor) or len(tangent) != len(outline)):
+            if tangent is not None and (
+                isinstance(tangent, Tensor) or len(tangent) != len(outline)
+            ):
                 raise RuntimeError(
                     f"`{call.definition.name}.jvp` must return {len(outline)} tangents, arranged "
                     "like the result of `forward`."

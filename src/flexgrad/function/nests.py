@@ -82,7 +82,7 @@ def arrange(outline: Any, leaves: Iterator[Any]) -> Any:
 
 
 def substitute(value: Any, outline: Any, leaves: Iterator[Any]) -> Any:
-    """`value` with a leaf in each tensor's place. A container that does not change is not copied."""
+    """`value` with a leaf in each tensor's place. An unchanged container is not copied."""
     if outline is None:
         return value
     if isinstance(outline, Spec):

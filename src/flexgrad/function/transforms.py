@@ -61,8 +61,8 @@ def _lend_constants(call: Call) -> None:
         ):
             name = call.name_of_tensor(index)
             raise RuntimeError(
-                f"`{definition.name}` takes `{name}` as raw storage, which `torch.func` can neither "
-                "differentiate nor batch. Close over `t.detach()`, or use `torch.autograd.grad`."
+                f"`{definition.name}` takes `{name}` as raw storage, which `torch.func` can "
+                "neither differentiate nor batch. Close over `t.detach()`, or use `backward()`."
             )
     storage.unpack_values(call)
     call.tensors, _ = storage.lend(call.tensors)
