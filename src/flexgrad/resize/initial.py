@@ -21,9 +21,12 @@ def initial_values(
     if not hasattr(layer, "reset_parameters"):
         return None
     blanks = {id(tensor_of(layer, name)): shape for name, shape in shapes.items()}
+    # A stock layer draws floats whatever its weight stores; they are rounded when they are added.
+    draws_floats = layer.reset_parameters.__module__.startswith("torch.")
 
     def stand_in_for(tensor: Tensor) -> Tensor:
-        return stored_like(zeros(tensor, blanks.get(id(tensor), tensor.shape)), tensor)
+        blank = zeros(tensor, blanks.get(id(tensor), tensor.shape))
+        return blank if draws_floats else stored_like(blank, tensor)
 
     with torch.no_grad():
         stand_in = _torch.copy_module(layer, stand_in_for)
