@@ -65,6 +65,18 @@ class DoubleBits(DoubleWrapped):
         return fg.bits(x + x)
 
 
+def chain(function, x, length=20):
+    """Many calls in one backward pass, so that starting the engine hides none of the overhead."""
+
+    def run():
+        y = x
+        for _ in range(length):
+            y = function.apply(y)
+        y.backward(torch.ones(8))
+
+    return run
+
+
 def step(function, *inputs):
     grad = torch.ones(function.apply(*inputs).shape)
     return lambda: function.apply(*inputs).backward(grad)
@@ -92,10 +104,13 @@ def main():
     cases["opaque in, plain out"] = (step(Unwrap, opaque), stock, 2.5)
     cases["opaque in, opaque out"] = (step(DoubleWrapped, opaque), stock, 2.5)
     cases["Bits in, Bits out"] = (step(DoubleBits, bits), stock, 2.5)
+    stock_chain = chain(define_double(torch.autograd.Function), x)
+    cases["chain of 20, plain"] = (chain(define_double(fg.Function), x), stock_chain, "")
+    cases["chain of 20, Bits"] = (chain(DoubleBits, bits), stock_chain, "")
 
     print(f"{'case':<42}{'flexgrad':>10}{'stock':>10}{'ratio':>7}{'target':>8}")
     for name, (ours, theirs, target) in cases.items():
-        times = race({"ours": ours, "stock": theirs})
+        times = race({"ours": ours, "stock": theirs}, seconds=1.0)
         a, b = times["ours"] * 1e6, times["stock"] * 1e6
         print(f"{name:<42}{a:>7.1f} µs{b:>7.1f} µs{a / b:>7.2f}{target:>8}")
 

@@ -1,6 +1,6 @@
 """Train bits through your own C++ kernel, which takes 10 words and returns 320 gradients a row.
 
-Two layers compute `x ^ ((x << shift) & key)`. The keys start at zero and learn to match a teacher's.
+Two layers compute `x ^ ((x << shift) & key)`. The keys start at zero and learn a teacher's.
 It needs a C++ compiler and ninja. The first run builds `own_kernel.cpp`.
 """
 

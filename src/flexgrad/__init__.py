@@ -1,9 +1,8 @@
 """PyTorch tensors whose storage, gradient and shape are independent."""
 
 from . import extend, graph, nn, optim
-from .graph import trace
-from . import extend, nn, optim
 from .function import Function, gradcheck
+from .graph import trace
 from .kernels import kernel_path
 from .memory import summary
 from .ops import argmax, cast, choose, pack, sign
@@ -28,9 +27,9 @@ __all__ = [
     "Bits",
     "FlexTensor",
     "Floats",
+    "Function",
     "Ints",
     "OneHot",
-    "Function",
     "Signs",
     "argmax",
     "bits",
@@ -41,6 +40,7 @@ __all__ = [
     "from_plain",
     "graph",
     "gradcheck",
+    "graph",
     "grow",
     "ints",
     "kernel_path",

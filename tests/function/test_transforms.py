@@ -237,14 +237,20 @@ def test_a_graph_break_in_forward_keeps_the_rules(compile_):
     assert bias.grad == 2
 
 
-def test_raw_storage_and_integer_outputs_in_compiled_code(compile_):
+def test_an_integer_output_of_compiled_code_keeps_its_gradient(compile_):
     class Floor(fg.Function):
         forward = staticmethod(lambda ctx, x: x.long())
         backward = staticmethod(lambda ctx, grad: grad)
 
+    x = torch.tensor([1.5, 2.7], requires_grad=True)
+    y = compile_(lambda x: Floor.apply(x * 2), fullgraph=False)(x)
+    y.backward(torch.ones(2))
+    assert y.raw.tolist() == [3, 5] and x.grad.tolist() == [2, 2]
+
+
+def test_raw_storage_in_compiled_code(compile_):
     weight = fg.wrap(torch.tensor(7, dtype=torch.uint8), (2, 2))
     x = torch.tensor([1.5, 2.5], requires_grad=True)
-    run = compile_(lambda x: Floor.apply(TimesByte.apply(x * 2, weight)), fullgraph=False)
-    y = run(x)
-    y.backward(torch.ones(2))
-    assert y.raw.tolist() == [21, 35] and x.grad.tolist() == [14, 14]
+    y = compile_(lambda x: TimesByte.apply(x * 2, weight) + 1, fullgraph=False)(x)
+    y.sum().backward()
+    assert y.tolist() == [22, 36] and x.grad.tolist() == [14, 14]

@@ -1,7 +1,7 @@
 """The base class of custom functions."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -30,7 +30,7 @@ class Function:
             unset, a gradient of an output's shape is summed, and any other is an error.
     """
 
-    raw: ClassVar[bool | str | Iterable[str]] = False
+    raw: ClassVar[bool | str | Collection[str]] = False
     reduce: ClassVar[Rule | Mapping[str, Rule] | None] = None
     generate_vmap_rule: ClassVar[bool] = False
     clear_saved_tensors_on_access: ClassVar[bool] = False

@@ -21,7 +21,7 @@ class _Run:
         self.outputs: list[Tensor] = []
         with torch.enable_grad():
             arguments = substitute(inputs, outline, (leaf.clone() for leaf in leaves))
-            call = function.apply if isinstance(function, type) else function
+            call = getattr(function, "apply", function) if isinstance(function, type) else function
             result = outline_of(call(*arguments), self.outputs)
         self.labels = [label for label, _ in specs_in(result, "output")]
 

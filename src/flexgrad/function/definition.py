@@ -1,20 +1,12 @@
 """What the class of a custom function declares, checked once."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from .decorators import input_cast, is_once_differentiable
 from .reduction import check_rules
 from .signature import Signature
-
-
-def _raw_names(owner: str, raw: Any) -> tuple[str, ...]:
-    if isinstance(raw, bool):
-        return ()
-    if not isinstance(raw, Iterable):
-        raise TypeError(f"`{owner}.raw` must be True or a tuple of argument names, not {raw!r}.")
-    return (raw,) if isinstance(raw, str) else tuple(raw)
 
 
 class Definition:
@@ -33,12 +25,22 @@ class Definition:
         self.input_cast = input_cast(function.forward)
         self.signature = Signature(self.name, function.forward, self.takes_ctx)
 
-        self.raw_names = _raw_names(self.name, function.raw)
-        self.signature.check_names(self.raw_names, "`raw` names", ValueError)
+        self.signature.check_names(self.raw_names(), "`raw` names", ValueError)
         check_rules(self.name, function.reduce)
         if isinstance(function.reduce, Mapping):
             self.signature.check_names(function.reduce, "`reduce` has the key", ValueError)
 
+    # These two read the class each time, since its attributes can be assigned later.
+
+    def raw_names(self) -> tuple[str, ...]:
+        raw = self.function.raw
+        if isinstance(raw, bool):
+            return ()
+        if not isinstance(raw, Collection):
+            raise TypeError(f"`{self.name}.raw` must be True or a tuple of names, not {raw!r}.")
+        return (raw,) if isinstance(raw, str) else tuple(raw)
+
     def rule_for(self, name: str) -> Any:
         declared = self.function.reduce
+        check_rules(self.name, declared)
         return declared.get(name) if isinstance(declared, Mapping) else declared

@@ -1,6 +1,5 @@
 """Flex tensors at the border of a custom function: what `forward` gets, and what it gives back."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +7,8 @@ from torch import Tensor
 
 from .._torch import version, without_function_rules
 from ..tensor import FlexTensor, Ints, Opaque, Packed, bits, unpack_for
+from ..tensor.base import View
+from ..tensor.ranges import INTEGER_DTYPES
 from .call import Call
 
 
@@ -22,7 +23,7 @@ class Loan(NamedTuple):
 def arrives_raw(call: Call, index: int, tensor: FlexTensor) -> bool:
     if call.definition.function.raw is True or isinstance(tensor, (Opaque, Ints)):
         return True
-    return call.name_of_tensor(index) in call.definition.raw_names
+    return call.name_of_tensor(index) in call.definition.raw_names()
 
 
 def unpack_values(call: Call) -> list[Loan]:
@@ -57,11 +58,17 @@ def _raw_of(tensor: FlexTensor) -> Tensor:
     return tensor.words(raw.dtype)
 
 
-def lend(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Loan]]:
+def lend(call: Call) -> tuple[list[Tensor], list[Loan]]:
     """Put its raw storage in the place of each flex tensor."""
-    given, loans = list(tensors), []
+    given, loans = list(call.tensors), []
     with without_function_rules():
-        for index, tensor in enumerate(tensors):
+        for index, tensor in enumerate(call.tensors):
+            if isinstance(tensor, View):
+                raise RuntimeError(
+                    f"`{call.definition.name}` takes `{call.name_of_tensor(index)}` as raw storage, "
+                    f"but got a view of a {tensor._owner._describe()}, which has none of its own. "
+                    "Pass the whole tensor."
+                )
             if isinstance(tensor, FlexTensor):
                 raw = given[index] = _raw_of(tensor)
                 loans.append(Loan(tensor, raw, version(raw)))
@@ -69,7 +76,7 @@ def lend(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Loan]]:
 
 
 def forward_on_storage(call: Call, ctx: Any) -> tuple[Tensor, ...]:
-    given, loans = lend(call.tensors)
+    given, loans = lend(call)
     cast = call.definition.input_cast
     if cast is not None and torch.is_autocast_enabled(cast[0]):
         # `custom_fwd` would round float words like values. With autocast off, it casts nothing.
@@ -88,7 +95,7 @@ def forward_on_storage(call: Call, ctx: Any) -> tuple[Tensor, ...]:
         if dirty:
             ctx.mark_dirty(*[loan.owner if t is loan.lent else t for t in ctx.dirty_tensors])
             outputs = tuple(loan.owner if _stores(out, loan.lent) else out for out in outputs)
-        elif any(out is loan.lent and out.is_floating_point() for out in outputs):
+        elif loan.lent.is_floating_point() and id(loan.lent) in map(id, outputs):
             # Autograd would give the storage itself a history.
             outputs = tuple(out.detach() if out is loan.lent else out for out in outputs)
     return outputs
@@ -114,8 +121,7 @@ def _write_back(call: Call, loan: Loan) -> None:
 
 
 def is_integer(tensor: Tensor) -> bool:
-    dtype = tensor.dtype
-    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+    return tensor.dtype in INTEGER_DTYPES and tensor.layout == torch.strided
 
 
 def settle_outputs(call: Call, ctx: Any, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -65,7 +65,7 @@ def _lend_constants(call: Call) -> None:
                 "neither differentiate nor batch. Close over `t.detach()`, or use `backward()`."
             )
     storage.unpack_values(call)
-    call.tensors, _ = storage.lend(call.tensors)
+    call.tensors, _ = storage.lend(call)
 
 
 def run(call: Call) -> Any:
