@@ -59,12 +59,9 @@ class FlexTensor(Tensor):
                 f"{cls.__name__} takes the tensors {cls.stored} and the settings {cls.settings}, "
                 f"but got {len(storage)} tensors and the settings {tuple(settings)}."
             )
-        if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-            raise TypeError(f"`dtype` is the gradient's and must be a float dtype, not {dtype}.")
         shape = torch.Size(shape)
-        if any(size < 0 for size in shape):
-            raise ValueError(f"The gradient's shape must not be negative, but is {tuple(shape)}.")
-        storage = tuple(_as_storage(*field) for field in zip(cls.stored, storage, strict=True))
+        check_gradient(shape, dtype)
+        storage = tuple(map(as_storage, cls.stored, storage))
         if any(tensor.device != storage[0].device for tensor in storage):
             raise ValueError(f"The tensors {cls.stored} must be on one device. Move them first.")
         cls.check(*storage, shape=shape, **settings)
@@ -319,7 +316,15 @@ def plain(value: Any) -> Any:
     return value.unpack() if isinstance(value, FlexTensor) else value
 
 
-def _as_storage(name: str, tensor: object) -> Tensor:
+def check_gradient(shape: Sequence[int], dtype: torch.dtype) -> None:
+    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"`dtype` is the gradient's and must be a float dtype, not {dtype}.")
+    for size in shape:
+        if size < 0:
+            raise ValueError(f"The gradient's shape must not be negative, but is {tuple(shape)}.")
+
+
+def as_storage(name: str, tensor: object) -> Tensor:
     if isinstance(tensor, FlexTensor):
         raise TypeError(
             f"`{name}` must be a plain tensor, not {type(tensor).__name__}. Pass `.raw`."

@@ -17,11 +17,9 @@ from .registry import rule
 
 
 def _as_list(tensors: Any) -> list[Any]:
-    if isinstance(tensors, Mapping):
-        return list(tensors.values())
-    return (
-        [tensors] if tensors is None or isinstance(tensors, (Tensor, GradientEdge)) else [*tensors]
-    )
+    if tensors is None or isinstance(tensors, (Tensor, GradientEdge)):
+        return [tensors]
+    return list(tensors.values() if isinstance(tensors, Mapping) else tensors)
 
 
 def _edge(tensor: Any) -> Any:

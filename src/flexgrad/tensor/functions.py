@@ -111,6 +111,8 @@ def _format(tensor: FlexTensor, spec: str) -> str:
     pass_op=True,
 )
 def _ask_the_storage(func: Callable[..., Any], tensor: FlexTensor) -> Any:
+    if func is Tensor.untyped_storage and torch.compiler.is_compiling():
+        return lower(func, tensor)  # dynamo must not take the wrapper for an alias of `raw`
     return func(tensor._root().raw)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .arguments import as_tensor
-from .base import FlexTensor
+from .base import FlexTensor, as_storage, check_gradient
 from .window import Window
 
 
@@ -57,8 +57,10 @@ def wrap(
 ) -> FlexTensor:
     """Wrap any storage, without a copy, as a tensor whose gradient has `grad_shape` and `dtype`."""
     try:
-        sizes = grad_shape if isinstance(grad_shape, Sequence) else [grad_shape]
-        shape = [operator.index(size) for size in sizes]
+        sizes = grad_shape if isinstance(grad_shape, (tuple, Sequence)) else [grad_shape]
+        shape = tuple(map(operator.index, sizes))
     except TypeError:
         raise TypeError(f"`grad_shape` must be a tuple of integers, not {grad_shape!r}.") from None
-    return Opaque(as_tensor("raw", raw), shape=shape, dtype=dtype, requires_grad=requires_grad)
+    check_gradient(shape, dtype)
+    tensor = Opaque._over((as_storage("raw", as_tensor("raw", raw)),), shape, dtype, {})
+    return tensor.requires_grad_() if requires_grad else tensor  # type: ignore[return-value]

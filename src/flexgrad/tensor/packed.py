@@ -14,7 +14,7 @@ from .. import kernels
 from .._torch import without_function_rules
 from .arguments import as_tensor, gradient_dtype
 from .attributes import StoredField
-from .base import FlexTensor, plain
+from .base import FlexTensor, as_storage, plain
 from .straight_through import straight_through
 from .window import Window, moved_last
 from .words import alias_rows, retype
@@ -224,12 +224,11 @@ def bits(words: Any, length: int | None = None, *, requires_grad: bool = False) 
 
     The result shares that memory if it is contiguous. Bit `i` is bit `i % 8` of byte `i // 8`.
     """
-    words = as_tensor("words", words)
-    if isinstance(words, FlexTensor):
-        raise TypeError(f"`words` must be a plain tensor, not {type(words).__name__}. Pass `.raw`.")
-    if words.layout == torch.strided:
+    words = as_storage("words", as_tensor("words", words))
+    if not (words.dim() and words.is_contiguous()) or words.is_conj() or words.is_neg():
         words = torch.atleast_1d(words).resolve_conj().resolve_neg().contiguous()
-    capacity = 8 * words.shape[-1] * words.element_size()
+    *rows, count = words.shape
+    capacity = 8 * count * words.element_size()
     try:
         length = capacity if length is None else operator.index(length)
     except TypeError:
@@ -239,10 +238,5 @@ def bits(words: Any, length: int | None = None, *, requires_grad: bool = False) 
             f"`length` is {length}, but a row of {words.shape[-1]} {words.dtype} words holds "
             f"{capacity} bits. Pass a length from 0 to {capacity}, or more words."
         )
-    return Bits(
-        words,
-        shape=(*words.shape[:-1], length),
-        dtype=torch.get_default_dtype(),
-        requires_grad=requires_grad,
-        packed_dim=words.dim() - 1,
-    )
+    tensor = Bits._from_rows(words, (*rows, length), torch.get_default_dtype(), len(rows))
+    return tensor.requires_grad_() if requires_grad else tensor  # type: ignore[return-value]
