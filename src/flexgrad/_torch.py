@@ -300,6 +300,12 @@ def changes_geometry(name: str) -> bool:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
-def transforms_are_active() -> bool:
-    """Whether this call runs inside `torch.func.grad`, `vmap` or one of their kin."""
-    return torch._C._are_functorch_transforms_active()
+# Whether this call runs inside `torch.func.grad`, `vmap` or one of their kin.
+transforms_are_active = torch._C._are_functorch_transforms_active
+is_transform_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """A stock Function's `apply`, without the Python layer that serves `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -99,6 +99,25 @@ def test_per_sample_gradients_follow_reduce_and_containers():
     assert_close(grads, expected_gradients(x))
 
 
+def test_a_numpy_function_in_the_backward_of_vjp():
+    class Times(fg.Function):
+        @staticmethod
+        def forward(a, b):
+            assert a.data_ptr() and b.data_ptr()
+            return torch.from_numpy(a.detach().numpy() * b.detach().numpy())
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.save_for_backward(*inputs)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return tuple(Times.apply(grad, other) for other in reversed(ctx.saved_tensors))
+
+    a, b = torch.randn(2, 3)
+    assert_close(func.vjp(Times.apply, a, b)[1](torch.ones(3)), (b, a))
+
+
 def test_a_function_that_takes_ctx_is_told_what_it_lacks():
     class Old(fg.Function):
         @staticmethod

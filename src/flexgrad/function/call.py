@@ -23,7 +23,10 @@ class Call:
 
     def __init__(self, definition: Definition, args: Any, kwargs: dict[str, Any]) -> None:
         self.definition = definition
-        self.values, self.keywords, self.passed = definition.signature.bind(args, kwargs)
+        if kwargs or definition.signature.defaults:
+            self.values, self.keywords, self.passed = definition.signature.bind(args, kwargs)
+        else:
+            self.values, self.keywords, self.passed = args, (), len(args)
         tensors: list[Tensor] = []
         outline = []
         for value in self.values:
@@ -90,9 +93,10 @@ class Call:
 
     def arguments(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
         """The arguments, with `tensors` in place of the ones that were passed."""
-        leaves = iter(tensors)
-        pairs = zip(self.values, self.outline, strict=True)
-        return tuple([substitute(value, outline, leaves) for value, outline in pairs])
+        leaves, values = iter(tensors), list(self.values)
+        for position, outline in enumerate(self.outline):
+            values[position] = substitute(values[position], outline, leaves)
+        return tuple(values)
 
     def invoke(self, method: Any, first: tuple[Any, ...], values: tuple[Any, ...]) -> Any:
         if not self.keywords:

@@ -8,10 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch import never_compiled
+from ..tensor import FlexTensor
 from . import storage
 from .call import Call
 from .gradients import run_backward
 from .nests import specs_in
+
+_settle_outside_graph = never_compiled(storage.settle_outputs)
 
 
 def _needed(call: Call) -> list[bool]:
@@ -43,11 +47,20 @@ class Context:
         """Compiled graphs always pass zeros for an unused output."""
 
 
+def _forward(call: Call, user: Context, values: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    outputs = call.forward(user, values)
+    for output in outputs:
+        marked = any(output is tensor for tensor in user.non_differentiable + user.dirty_tensors)
+        if isinstance(output, FlexTensor) or (storage.is_integer(output) and not marked):
+            return _settle_outside_graph(call, user, outputs)
+    return outputs
+
+
 class Compiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
         user = Context(call)
-        outputs = storage.settle_outputs(call, user, call.forward(user, call.arguments(tensors)))
+        outputs = _forward(call, user, call.arguments(tensors))
         ctx.save_for_backward(*user.to_save)
         if user.dirty_tensors:
             ctx.mark_dirty(*user.dirty_tensors)
@@ -72,4 +85,4 @@ def run(call: Call) -> Any:
         return call.finish(Compiled.apply(call, *call.tensors))
     user = Context(call)
     with torch.no_grad():
-        return call.finish(storage.settle_outputs(call, user, call.forward(user, call.values)))
+        return call.finish(_forward(call, user, call.values))

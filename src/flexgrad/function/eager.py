@@ -1,13 +1,13 @@
 """The stock Function that stands for a custom one in eager mode. Its node is the user's `ctx`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .._torch import without_function_rules
-from ..tensor import FlexTensor
+from .._torch import bare_apply, is_transform_wrapper, unwrap_if_dead
 from . import second_order, storage
 from .call import Call
 from .definition import Definition
@@ -58,26 +58,27 @@ def _forward(ctx: Any, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
     return storage.settle_outputs(call, ctx, outputs)
 
 
-def make_node(definition: Definition) -> Any:
-    """A stock Function of the same name, so that `grad_fn` and profiles show it."""
+def make_node(definition: Definition) -> Callable[..., Any]:
+    """The `apply` of a stock Function of the same name, which `grad_fn` and profiles show."""
     members = {
         "forward": staticmethod(_forward),
         "backward": staticmethod(backward),
         "jvp": staticmethod(jvp),
         "clear_saved_tensors_on_access": definition.function.clear_saved_tensors_on_access,
     }
-    return type(definition.name, (torch.autograd.Function,), members)
+    return bare_apply(type(definition.name, (torch.autograd.Function,), members))
 
 
-def run(call: Call, node: Any) -> Any:
+def run(call: Call, node: Callable[..., Any]) -> Any:
+    if any(map(is_transform_wrapper, call.tensors)):  # left over from `torch.func.vjp`
+        call.tensors = list(map(unwrap_if_dead, call.tensors))
+        call.values = call.arguments(call.tensors)
     if not call.holds_flex:
-        return call.finish(node.apply(call, *call.tensors))
+        return call.finish(node(call, *call.tensors))
     copies = storage.unpack_values(call)
     if torch.is_grad_enabled():
-        with without_function_rules():
-            sources = [t for t in call.tensors if isinstance(t, FlexTensor) and t.requires_grad]
-            call.anchors = second_order.anchors_for(call.definition.name, sources)
-    outputs = node.apply(call, *call.tensors)
+        call.anchors = second_order.anchors_for(call.definition.name, call.tensors)
+    outputs = node(call, *call.tensors)
     for loan in copies:
         storage.refuse_lost_write(call, loan)
     return call.finish(outputs)

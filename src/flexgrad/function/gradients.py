@@ -21,7 +21,9 @@ def run_backward(call: Call, ctx: Any, needed: Sequence[bool], grads: Sequence[A
         grads = call.output_gradients(grads)
     returned = backward(ctx, list(grads)) if function.boxed_grads_call else backward(ctx, *grads)
     fitted: list[Any] = []
-    for position, grad in enumerate(_by_position(call, returned)):
+    if type(returned) is not tuple or len(returned) != len(call.outline):
+        returned = _by_position(call, returned)
+    for position, grad in enumerate(returned):
         spec = call.outline[position]
         # The common cases come first, since a tiny function's time is all overhead.
         if (

@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch import without_function_rules
+from ..tensor import FlexTensor
+
 
 class Anchor(torch.autograd.Function):
     @staticmethod
@@ -37,9 +40,14 @@ class Tie(torch.autograd.Function):
         return grad, None
 
 
-def anchors_for(name: str, sources: Sequence[Tensor]) -> list[Tensor]:
+def anchors_for(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     """What to keep until backward. The graph holds a leaf anyway, but must not hold activations."""
-    return [source if source.is_leaf else Anchor.apply(name, source) for source in sources]
+    anchors = []
+    with without_function_rules():
+        for tensor in tensors:
+            if isinstance(tensor, FlexTensor) and tensor.requires_grad:
+                anchors.append(tensor if tensor.is_leaf else Anchor.apply(name, tensor))
+    return anchors
 
 
 def tie(name: str, grads: Sequence[Any], anchors: Sequence[Tensor]) -> list[Any]:

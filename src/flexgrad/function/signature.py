@@ -28,8 +28,6 @@ class Signature:
     ) -> tuple[tuple[Any, ...], tuple[str, ...], int]:
         """Return all values, the names of the last ones, which go by keyword, and how many
         values there are up to the last one that was passed."""
-        if not kwargs and not self.defaults:
-            return args, (), len(args)
         for name in kwargs:
             if name in self.positional[: len(args)]:
                 raise TypeError(f"`{self.owner}.apply` got two values for `{name}`. Pass it once.")

@@ -1,6 +1,6 @@
 """Flex tensors at the border of a custom function: what `forward` gets, and what it gives back."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,12 +12,13 @@ from ..tensor.ranges import INTEGER_DTYPES
 from .call import Call
 
 
-class Loan(NamedTuple):
+class Loan:
     """A flex argument, the plain tensor that `forward` got for it, and that tensor's version."""
 
-    owner: FlexTensor
-    lent: Tensor
-    version: int
+    __slots__ = ("lent", "owner", "version")
+
+    def __init__(self, owner: FlexTensor, lent: Tensor) -> None:
+        self.owner, self.lent, self.version = owner, lent, version(lent)
 
 
 def arrives_raw(call: Call, index: int, tensor: FlexTensor) -> bool:
@@ -32,7 +33,7 @@ def unpack_values(call: Call) -> list[Loan]:
     for index, tensor in enumerate(call.tensors):
         if isinstance(tensor, FlexTensor) and not arrives_raw(call, index, tensor):
             values = call.tensors[index] = unpack_for(f"{definition.name}.apply", tensor)
-            loans.append(Loan(tensor, values, version(values)))
+            loans.append(Loan(tensor, values))
     return loans
 
 
@@ -71,7 +72,7 @@ def lend(call: Call) -> tuple[list[Tensor], list[Loan]]:
                 )
             if isinstance(tensor, FlexTensor):
                 raw = given[index] = _raw_of(tensor)
-                loans.append(Loan(tensor, raw, version(raw)))
+                loans.append(Loan(tensor, raw))
     return given, loans
 
 
@@ -111,7 +112,7 @@ def _stores(output: Tensor, raw: Tensor) -> bool:
 
 
 def _write_back(call: Call, loan: Loan) -> None:
-    owner, lent, _ = loan
+    owner, lent = loan.owner, loan.lent
     if lent.untyped_storage() is owner._root().raw.untyped_storage():
         return
     if not isinstance(owner, Packed):
