@@ -66,9 +66,9 @@ def lend(call: Call) -> tuple[list[Tensor], list[Loan]]:
         for index, tensor in enumerate(call.tensors):
             if isinstance(tensor, View):
                 raise RuntimeError(
-                    f"`{call.definition.name}` takes `{call.name_of_tensor(index)}` as raw storage, "
-                    f"but got a view of a {tensor._owner._describe()}, which has none of its own. "
-                    "Pass the whole tensor."
+                    f"`{call.definition.name}` takes `{call.name_of_tensor(index)}` as raw "
+                    f"storage, but got a view of a {tensor._owner._describe()}, which has none of "
+                    "its own. Pass the whole tensor."
                 )
             if isinstance(tensor, FlexTensor):
                 raw = given[index] = _raw_of(tensor)
