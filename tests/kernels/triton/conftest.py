@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,6 +7,21 @@ import torch
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 NEEDS_GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 ON_GPU = [pytest.param(name, marks=NEEDS_GPU) for name in ("torch", "triton")]
+
+
+@pytest.fixture(autouse=INTERPRETED)
+def patch_the_language_once(monkeypatch):
+    """The interpreter redoes this on every call of a device function, which is most of its time."""
+    from triton.runtime import interpreter
+
+    def once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    patch, patched = interpreter._patch_lang, set()
+    monkeypatch.setattr(interpreter, "_patch_lang", once)
 
 
 @pytest.fixture(params=["interpreter"] if INTERPRETED else ON_GPU)

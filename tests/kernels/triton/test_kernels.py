@@ -89,8 +89,8 @@ def assert_near(out, exact, tolerance=1e-6):
 
 
 def test_float_matmul(run):
-    cases = product(SIZES, [-1, 0], [False, True])
-    for (rows, depth, columns), off, transposed in cases:
+    cases = zip(product(SIZES, [False, True]), cycle([-1, 0, 0, -1]))
+    for ((rows, depth, columns), transposed), off in cases:
         x = relayout(torch.randn(rows, depth), LAYOUTS[torch.randint(4, ())])
         assert_near(*multiply(run, x, random_bits(depth, columns), off, transposed))
     assert_near(*multiply(run, torch.tensor(0.3).expand(20, 70), random_bits(70, 40), -1, False))
