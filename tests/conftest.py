@@ -1,6 +1,12 @@
+import runpy
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 settings.register_profile(
     "seeded",
@@ -19,3 +25,16 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Run an example in this process, and return the lines that it prints."""
+
+    def run(name, *flags):
+        monkeypatch.syspath_prepend(EXAMPLES)
+        monkeypatch.setattr(sys, "argv", [name, *map(str, flags)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out.splitlines()
+
+    return run

@@ -38,7 +38,6 @@ __all__ = [
     "extend",
     "fallback",
     "from_plain",
-    "graph",
     "gradcheck",
     "graph",
     "grow",

@@ -1,26 +1,11 @@
 import os
 import re
-import runpy
-import sys
-from pathlib import Path
 
 import pytest
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(name, *flags):
-        monkeypatch.setattr(sys, "argv", [name, *flags])
-        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-        return capsys.readouterr().out
-
-    return run
-
-
-def numbers(pattern, text):
-    return [float(found.replace(",", "")) for found in re.findall(pattern, text)]
+def numbers(pattern, lines):
+    return [float(found.replace(",", "")) for found in re.findall(pattern, "\n".join(lines))]
 
 
 def test_one_learning_rate_fits_the_bias_at_every_batch_size(run):
@@ -41,6 +26,6 @@ def test_the_cpp_kernel_passes_gradcheck_and_learns(run, monkeypatch, tmp_path):
 
 def test_the_ternary_layer_trains_grows_and_is_restored(run):
     output = run("ternary.py")
-    assert "(12, 64) weight" in output and "restored exactly: True" in output
+    assert output[1].startswith("(12, 64) weight") and "restored exactly: True" in output
     assert min(numbers(r"loss (\S+)", output)) > 1 and max(numbers(r"-> (\S+)", output)) < 0.01
-    assert "240 bytes stored" in output
+    assert output[-1].startswith("240 bytes stored")
