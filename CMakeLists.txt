@@ -11,6 +11,7 @@ add_library(flexgrad_kernels SHARED
   csrc/layout.cpp
   csrc/packed_matmul.cpp
   csrc/parallel.cpp
+  csrc/young.cpp
   csrc/isa/portable.cpp
 )
 set_target_properties(flexgrad_kernels PROPERTIES
@@ -22,6 +23,9 @@ set_target_properties(flexgrad_kernels PROPERTIES
 # Without fused multiply-adds, every path gives the same bits. Memory is read as bytes, floats
 # and vectors alike.
 target_compile_options(flexgrad_kernels PRIVATE -ffp-contract=off -fno-strict-aliasing)
+
+# A square root that may set errno is not vectorised.
+set_source_files_properties(csrc/young.cpp PROPERTIES COMPILE_OPTIONS -fno-math-errno)
 
 # csrc/dispatch.cpp checks for each of these features before it uses a path.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")

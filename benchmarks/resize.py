@@ -62,7 +62,7 @@ def edits(args):
             a, b = (1e3 * statistics.median(times[name][1:]) for name in (ours, theirs))
             print(
                 f"{rows:>9} x {args.width}  {ours:6} {a:7.1f} ms  "
- f"{theirs:4} {b:7.1f} ms  {a / b:.2f}x"
+                f"{theirs:4} {b:7.1f} ms  {a / b:.2f}x"
             )
 
 

@@ -48,5 +48,10 @@ int fg_bop_step(FgTensor words, FgTensor moment, FgTensor scales, FgTensor grad,
 int fg_bop_fused_step(FgTensor words, FgTensor moment, FgTensor scales, FgTensor x, FgTensor bits,
                       int off, double lr, double threshold, int64_t seed, int64_t first_row,
                       int threads);
+
+// values, mean and second are float32 vectors of one length. runs is int32 (n, 3): start, count
+// and cohort. terms is float32 (cohorts, 2).
+int fg_redo_young(FgTensor values, FgTensor mean, FgTensor second, FgTensor runs, FgTensor terms,
+                  double lr, int root, int threads);
 }
 #pragma GCC visibility pop

@@ -19,20 +19,24 @@ def render(points: nn.ParameterDict, size: int) -> Tensor:
     """Sum the Gaussians over a square from -1 to 1."""
     y, x = torch.cartesian_prod(*[torch.linspace(-1, 1, size)] * 2).T
     cos, sin = points["angle"].cos(), points["angle"].sin()
-    axes = torch.stack([cos, sin, -sin, cos], 1).view(-1, 2, 2) / points["log_size"].exp()[..., None]
+    axes = (
+        torch.stack([cos, sin, -sin, cos], 1).view(-1, 2, 2) / points["log_size"].exp()[..., None]
+    )
     maps = torch.cat([axes, -axes @ points["centre"][..., None]], 2)
     # The squared distance is a quadratic in (x, y, 1), so one product gives every pair.
     pixels = torch.stack([x, y, torch.ones_like(x)], 1)
-    distance = (pixels[:, :, None] * pixels[:, None]).flatten(1) @ (maps.mT @ maps / -2).flatten(1).T
+    distance = (pixels[:, :, None] * pixels[:, None]).flatten(1) @ (maps.mT @ maps / -2).flatten(
+        1
+    ).T
     paint = points["colour"] * points["opacity"].sigmoid()[:, None]
     return (distance.clamp(min=-20).exp() @ paint).view(size, size, 3)
 
 
 @torch.no_grad()
 def densify(points: nn.ParameterDict, optimizers: dict, pull: Tensor, limit: int) -> str:
-    """Drop faint points. Of those that are pulled hardest, clone the small and split the large."""
+    """Drop the faintest points. Of those pulled hardest, clone the small and split the large."""
     strength = points["colour"].abs().amax(1) * points["opacity"].sigmoid()
-    faint = strength < min(0.03, strength.median())
+    faint = strength < strength.quantile(0.03)
     fg.shrink(points, faint, optimizer=optimizers, also=pull)
 
     count = len(pull)

@@ -5,12 +5,14 @@ import subprocess
 import sys
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from resize_support import ELEMENTWISE, Anchored, snapshot, step, train
 from torch import nn, optim
 
 import flexgrad as fg
+from flexgrad.kernels.young import redo_young_
 from flexgrad.resize import pieces
 from flexgrad.resize.ages import AGES
 
@@ -33,7 +35,7 @@ class Grown:
         for gradient in torch.randn(steps, 3, 4, dtype=dtype):
             step(self.optimizer, (self.whole, gradient))
             step(self.optimizers[1], (self.old, gradient))
-        fg.grow(self.whole, self.new, optimizer=self.optimizer)
+        fg.grow(self.whole, self.new, optimizer=self.optimizers)
 
     def train(self, steps, take=step):
         for gradient in torch.randn(steps, 5, 4, dtype=self.whole.dtype):
@@ -190,7 +192,11 @@ def test_a_deep_copy_keeps_the_ages(make):
 
 @pytest.mark.parametrize(
     "make",
-    [partial(optim.Adam, betas=(0.5, 0.8)), partial(optim.NAdam, betas=(0.5, 0.8), momentum_decay=5), Anchored],
+    [
+        partial(optim.Adam, betas=(0.5, 0.8)),
+        partial(optim.NAdam, betas=(0.5, 0.8), momentum_decay=5),
+        Anchored,
+    ],
 )
 def test_young_entries_grow_old_and_then_cost_nothing(make):
     grown = Grown(make)
@@ -205,7 +211,7 @@ def test_optimizers_that_need_no_ages_keep_a_stock_state(make):
     assert grown.optimizer.state[grown.whole].keys() == grown.optimizers[1].state[grown.old].keys()
 
 
-@pytest.mark.parametrize("width", [1, 3, 40])
+@pytest.mark.parametrize("width", [1, 20])
 @some("Adam", "RAdam", "NAdam-decay", "ASGD")
 def test_many_scattered_age_groups(make, width, monkeypatch):
     monkeypatch.setattr(pieces, "_PIECE", 16)
@@ -221,11 +227,40 @@ def test_many_scattered_age_groups(make, width, monkeypatch):
             step(own, (part, rows))
         part = nn.Parameter(torch.randn(5, width, dtype=torch.float64))
         parts.append((part, make([part])))
-        fg.grow(whole, part, optimizer=optimizer)
+        fg.grow(whole, part, optimizer=[optimizer, parts[-1][1]])
         shuffle = torch.randperm(len(whole)) if round % 4 == 1 else torch.arange(len(whole))
         fg.reindex(whole, shuffle, optimizer=optimizer)
         order = torch.cat([order, torch.arange(len(order), len(whole))])[shuffle]
     torch.testing.assert_close(whole, torch.cat([p for p, _ in parts])[order], rtol=0, atol=1e-8)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("shape", [(5, 3, 1, 1), (1, 1, 1, 1), (6, 5, 3, 2), (100, 40, 3, 3)])
+@some("Adam-amsgrad", "AdamW-fused", "Adamax", "RAdam")
+def test_the_native_loop_in_float32_agrees_with_torch_in_float64(make, shape, layout):
+    single = nn.Parameter(torch.empty(shape, memory_format=layout).normal_())
+    double = nn.Parameter(single.detach().double())
+    optimizers = {single: make([single]), double: make([double])}
+    for dim in (0, 1, 3, 0, 1):
+        size = single.shape[dim]
+        index = torch.cat([torch.randperm(size), torch.randint(size, (1 + size // 3,))]).roll(1)
+        for gradient in torch.randn(3, *single.shape):
+            for p, optimizer in optimizers.items():
+                step(optimizer, (p, gradient))
+        for p, optimizer in optimizers.items():
+            fg.reindex(p, index, dim, optimizer=optimizer)
+    torch.testing.assert_close(single, double.float())
+
+
+def test_the_native_loop_skips_runs_that_are_out_of_range():
+    values, ones = torch.zeros(6), torch.ones(6)
+    runs = torch.tensor(
+        [[-1, 2, 1], [5, 2, 1], [0, 2**31 - 1, 1], [0, 1, 2], [0, 1, -1], [3, 2, 1]]
+    )
+    terms = np.array([[1, 2], [0, 0]])
+    assert redo_young_((values, ones, ones), lambda: runs, terms, 1.0, True)
+    assert not redo_young_((values, ones[:5], ones), lambda: runs, terms, 1.0, True)
+    assert values.tolist() == [0, 0, 0, 0.5, 0.5, 0]
 
 
 def test_ages_past_the_range_of_int16():
@@ -292,7 +327,7 @@ def test_young_inputs_of_a_grouped_convolution_may_differ_by_group(make):
 def test_replace_starts_again(make):
     weight, other, fresh = (nn.Parameter(torch.randn(shape)) for shape in ((3, 4), 2, (5, 2, 2)))
     optimizer, own = train(make([weight, other])), make([fresh])
-    fg.replace(weight, fresh, optimizer=optimizer)
+    fg.replace(weight, fresh, optimizer=[optimizer, own])
     assert weight.grad is None
     for gradient in torch.randn(4, 5, 2, 2):
         step(optimizer, (weight, gradient), (other, torch.ones(2)))

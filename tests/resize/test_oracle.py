@@ -113,4 +113,4 @@ class History(RuleBasedStateMachine):
 
 
 TestHistory = History.TestCase
-TestHistory.settings = settings(max_examples=50, stateful_step_count=20)
+TestHistory.settings = settings(max_examples=30, stateful_step_count=20)

@@ -154,6 +154,18 @@ def test_a_users_own_storage_type():
     assert latent.shadow(weight).tolist() == [[1], [0.25], [0.25]]
 
 
+def test_integers_stay_exact():
+    values = nn.Parameter(fg.ints(torch.tensor([2**60 + 1, 3])))
+    fg.grow(values, [2**60 + 3])
+    fg.grow(values, 1, init=7)
+    fg.reindex(values, fg.ints(torch.tensor([2, 0, 0, 3])))
+    assert values.raw.tolist() == [2**60 + 3, 2**60 + 1, 2**60 + 1, 7]
+    small = nn.Parameter(fg.ints(torch.tensor([1, 2], dtype=torch.int8)))
+    latent = fg.optim.Latent([small], optim.Adam)
+    fg.grow(small, [5], optimizer=latent)
+    assert small.raw.dtype == torch.int8 and latent.shadow(small).tolist() == [1, 2, 5]
+
+
 def test_an_opaque_tensor_can_only_be_replaced():
     weight = fg.wrap(torch.zeros(2, dtype=torch.int32), (2, 8), requires_grad=True)
     with pytest.raises(RuntimeError, match="opaque"):

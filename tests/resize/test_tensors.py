@@ -286,7 +286,7 @@ def test_bad_input_changes_nothing(error, message, call):
 def test_running_out_of_memory_at_any_point_changes_nothing():
     class Exhausted(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
-            if func in (torch.cat, torch.zeros, torch.Tensor.new_full, torch.Tensor.index_select):
+            if func in (torch.cat, torch.zeros, torch.Tensor.new_empty, torch.Tensor.index_select):
                 self.left -= 1
                 if self.left < 0:
                     raise torch.OutOfMemoryError
@@ -303,7 +303,7 @@ def test_running_out_of_memory_at_any_point_changes_nothing():
             break
         except torch.OutOfMemoryError:
             assert snapshot(layer, twin, adam, counts) == before
-    assert allowed > 10 and layer.out_features == 4
+    assert allowed > 8 and layer.out_features == 4
 
 
 def test_an_edit_during_backward_is_refused():

@@ -2,12 +2,15 @@
 entries were given at the parameter's age, and gives them what is due at their own.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.young import redo_young_
 from .ages import AGES, Ages
-from .formulas import FORMULAS, Formula, has_faded, nadam_momentum
+from .formulas import FORMULAS, has_faded, nadam_momentum
 from .pieces import Piece, Plan
 from .states import Group, State
 
@@ -28,19 +31,24 @@ def correct(
     age = np.maximum(int(state["step"]) - plan.births, 1)  # A user may wind the count back.
     extra = [_nadam_products(group, state, plan, age)] if algorithm == "NAdam" else []
     dtype = torch.promote_types(param.real.dtype, torch.float32)
-    terms = torch.from_numpy(np.stack(formula.terms(group, age, *extra))).to(dtype).to(param.device)
-    if gradient.is_sparse:
-        gradient = gradient.coalesce()
-        pieces = [plan.sparse_piece(gradient.indices())]
-    else:
-        pieces = plan.pieces
-    for number, piece in enumerate(pieces):
-        slope = None
-        if len(terms) > 2:
-            slope = piece.read(gradient.to_dense())
-            slope = -slope if group["maximize"] else slope
-            slope = slope.add(before[number], alpha=group["weight_decay"]) if before else slope
-        _correct_piece(piece, formula, terms, group, param, state, slope)
+    terms = np.stack(formula.terms(group, age, *extra))
+    mean: Any = state[formula.mean] if formula.mean else None
+    second = state["max_exp_avg_sq" if group.get("amsgrad") else formula.second]
+    lr = float(group["lr"])
+    native = mean is not None and len(terms) == 2 and not gradient.is_sparse
+    if not (
+        native and redo_young_((param, mean, second), lambda: plan.runs, terms, lr, formula.root)
+    ):
+        table = torch.from_numpy(terms).to(dtype).to(param.device)
+        gradient = gradient.coalesce() if gradient.is_sparse else gradient
+        pieces = [plan.sparse_piece(gradient.indices())] if gradient.is_sparse else plan.pieces
+        for number, piece in enumerate(pieces):
+            slope = None
+            if len(terms) > 2:
+                slope = piece.read(gradient)
+                slope = -slope if group["maximize"] else slope
+                slope = slope.add(before[number], alpha=group["weight_decay"]) if before else slope
+            _correct_piece(piece, table, lr, formula.root, param, mean, second, slope)
     faded = has_faded(algorithm, group, age[1:], torch.finfo(dtype).eps)
     if faded.any() or not len(faded):
         state[AGES] = state[AGES].without(plan.births[1:][faded].astype(int).tolist())
@@ -50,7 +58,7 @@ def correct(
 
 def _plan(state: State, param: Tensor) -> Plan:
     ages = state[AGES]
-    if ages.plan is None or ages.plan.device != param.device:
+    if ages.plan is None or (ages.plan.device, ages.plan.strides) != (param.device, param.stride()):
         ages.plan = Plan(ages.labels, param)
     return ages.plan
 
@@ -64,11 +72,12 @@ def _nadam_products(group: Group, state: State, plan: Plan, age: np.ndarray) -> 
 
 def _correct_piece(
     piece: Piece,
-    formula: Formula,
     terms: Tensor,
-    group: Group,
+    lr: float,
+    root: bool,
     param: Tensor,
-    state: State,
+    first: Tensor | None,
+    second: Tensor,
     slope: Tensor | None,
 ) -> None:
     def real(tensor: Tensor) -> Tensor:
@@ -78,16 +87,15 @@ def _correct_piece(
         return tensor[..., None] if param.is_complex() else tensor
 
     values = piece.read(param)
-    second = state["max_exp_avg_sq" if group.get("amsgrad") else formula.second]
     spread = real(piece.read(second)).to(terms.dtype)
-    spread = spread.sqrt() if formula.root else spread
-    mean = real(piece.read(state[formula.mean])) if formula.mean else terms.new_zeros(())
+    spread = spread.sqrt() if root else spread
+    mean = terms.new_zeros(()) if first is None else real(piece.read(first))
     if isinstance(piece.cohorts, int):
         own = terms[:, piece.cohorts].unbind()
     else:
         flat, shape = piece.cohorts.flatten(), piece.cohorts.shape
         own = tuple(per_entry(term.index_select(0, flat).view(shape)) for term in terms)
-    wide, lr = real(values).to(terms.dtype), float(group["lr"])
+    wide = real(values).to(terms.dtype)
     for rate, (scale, shift, *gain) in ((lr, terms[:, 0].unbind()), (-lr, own)):
         top = mean if slope is None else torch.addcmul(mean, real(slope).to(wide.dtype), gain[0])
         if piece.young is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -20,13 +21,13 @@ class Edit:
     size: int
     # The old entry behind each position of the result. None keeps them all and appends.
     index: Tensor | None
-    # The positions in the result that hold new entries, ascending.
-    new: Tensor
+    # The positions in the result that hold new entries, ascending; if appended, their number.
+    added: Tensor | int
     values: Fill = 0
 
     @staticmethod
     def append(size: int, count: int, dim: int = 0, values: Fill = 0) -> Edit:
-        return Edit(dim, size, None, torch.arange(size, size + count, device="cpu"), values)
+        return Edit(dim, size, None, count, values)
 
     @staticmethod
     def keep(size: int, index: Tensor, dim: int = 0) -> Edit:
@@ -51,7 +52,14 @@ class Edit:
     @property
     def count(self) -> int:
         """The number of new entries."""
-        return self.new.shape[0]
+        return self.added if isinstance(self.added, int) else self.added.shape[0]
+
+    @cached_property
+    def new(self) -> Tensor:
+        """The positions of the new entries."""
+        if isinstance(self.added, int):
+            return torch.arange(self.size, self.size + self.added, device="cpu")
+        return self.added
 
     @property
     def length(self) -> int:
@@ -91,7 +99,7 @@ class Edit:
         """Whether both move the entries of a dim alike, whatever the dim and the new values."""
         if not isinstance(other, Edit) or (self.size, self.length) != (other.size, other.length):
             return False
-        if self.index is other.index and (self.index is None or self.new is other.new):
+        if self.index is other.index and (self.index is None or self.added is other.added):
             return True
         return torch.equal(self.survivors().cpu(), other.survivors().cpu())
 
@@ -130,10 +138,12 @@ class Edit:
     def apply(self, tensor: Tensor, fill: Fill) -> Tensor:
         """Return an edited copy of a plain dense tensor, whose new entries hold `fill`."""
         if self.index is None or (self.size == 0 and self.count):
-            if not isinstance(fill, Tensor):
-                shape = (*tensor.shape[: self.dim], self.count, *tensor.shape[self.dim + 1 :])
-                fill = tensor.new_full(shape, fill or 0)
-            return torch.cat([tensor, fill], self.dim)
+            shape = (*tensor.shape[: self.dim], self.length, *tensor.shape[self.dim + 1 :])
+            result = tensor.new_empty(shape)
+            old, new = result.split([self.size, self.count], self.dim)
+            old.copy_(tensor)
+            new[...] = 0 if fill is None else fill
+            return result
         result = tensor.index_select(self.dim, self.index.to(tensor.device))
         if fill is None or not self.count:
             return result

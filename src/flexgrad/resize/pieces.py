@@ -24,12 +24,13 @@ class Piece:
     where: range | Tensor | tuple[Tensor, ...]
     cohorts: Tensor | int  # Each entry's index into the plan's births.
     young: Tensor | None  # Which entries this piece corrects, if not all.
+    among: Tensor | None = None  # Which of a sparse gradient's values these are.
 
     def read(self, tensor: Tensor) -> Tensor:
         if isinstance(self.where, range):
             return tensor.narrow(self.dim, self.where.start, len(self.where))
         if isinstance(self.where, tuple):
-            return tensor[self.where]
+            return tensor.values()[self.among] if tensor.is_sparse else tensor[self.where]
         return tensor.index_select(self.dim, self.where)
 
     def write(self, tensor: Tensor, values: Tensor) -> None:
@@ -42,7 +43,7 @@ class Piece:
 
 class Plan:
     def __init__(self, labels: dict[int, Tensor], param: Tensor) -> None:
-        self.shape, self.device = param.shape, param.device
+        self.shape, self.strides, self.device = param.shape, param.stride(), param.device
         self.labels = {dim: labels[dim].to(param.device) for dim in sorted(labels)}
         # The first "birth" stands for the old entries.
         births = [0, *labels_in_use(labels)]
@@ -54,13 +55,32 @@ class Plan:
     def pieces(self) -> list[Piece]:
         return list(self._pieces(_PIECE if self.device.type == "cpu" else 1 << 62))
 
+    @cached_property
+    def runs(self) -> Tensor:
+        """Each stretch of memory that holds one young cohort: its offset, length and cohort."""
+        order = sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])
+        labels = reduce(torch.maximum, self.labels.values()).permute(order)
+        shape = [self.shape[dim] for dim in order]
+        # Entries that differ only along the innermost dims share their label.
+        spanned = max((d + 1 for d, size in enumerate(labels.shape) if size > 1), default=1)
+        width = math.prod(shape[spanned:])
+        labels = labels.expand(*shape[:spanned], *labels.shape[spanned:]).flatten()
+        edges = torch.ones(len(labels) + 1, dtype=torch.bool, device=self.device)
+        torch.ne(labels[1:], labels[:-1], out=edges[1:-1])
+        edges[:: max(_PIECE // width, 1)] = True  # Long stretches are shared among threads.
+        bounds = edges.nonzero().flatten()
+        labels = labels.index_select(0, bounds[:-1])
+        runs = [bounds[:-1].int() * width, bounds.diff().int() * width, self._cohorts(labels)]
+        young = labels.nonzero().flatten()
+        return torch.stack([column.index_select(0, young) for column in runs], 1)
+
     def sparse_piece(self, indices: Tensor) -> Piece:
         """The young entries among those of a coalesced sparse gradient."""
         spans = [*self.shape[: len(indices)], *[-1] * (len(self.shape) - len(indices))]
         along = (labels.expand(spans)[tuple(indices)] for labels in self.labels.values())
         cohorts = self._cohorts(reduce(torch.maximum, along))
         rows = any_along(cohorts > 0, 0)
-        return Piece(0, tuple(indices[:, rows]), cohorts[rows], cohorts[rows] > 0)
+        return Piece(0, tuple(indices[:, rows]), cohorts[rows], cohorts[rows] > 0, rows)
 
     def _cohorts(self, labels: Tensor) -> Tensor:
         return self._lookup.index_select(0, labels.flatten().int()).view(labels.shape)

@@ -113,7 +113,9 @@ def _edited(tensor: Tensor, edit: AnyEdit, fill: Fill) -> Tensor:
         return _edited_sparse(tensor, edit)
     if isinstance(tensor, FlexTensor):
         return _edited_packed(tensor, edit, fill)
-    if isinstance(fill, Tensor) or (fill and not tensor.is_floating_point()):
+    if isinstance(fill, Tensor) or (
+        not isinstance(fill, int | None) and not tensor.is_floating_point()
+    ):
         fill = new_block(tensor, tensor.shape, edit, fill)
     return edit.apply(tensor, fill)
 
