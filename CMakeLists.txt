@@ -5,6 +5,11 @@ option(FLEXGRAD_OPENMP "Use several threads, if the compiler has OpenMP" ON)
 
 add_library(flexgrad_kernels SHARED
   csrc/bop.cpp
+  csrc/conv/images.cpp
+  csrc/conv/narrow.cpp
+  csrc/conv/patches.cpp
+  csrc/conv/spread.cpp
+  csrc/conv/weight_grad.cpp
   csrc/dispatch.cpp
   csrc/elementwise.cpp
   csrc/float_matmul.cpp

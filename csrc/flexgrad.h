@@ -41,6 +41,21 @@ int fg_packed_matmul(FgTensor out, FgTensor a, FgTensor b, int64_t length, int a
 // x is float32 with any strides.
 int fg_float_matmul(FgTensor out, FgTensor x, FgTensor words, int off, int transposed, int threads);
 
+// Convolutions. Floats are float32 of shape (N, C, H, W), contiguous or channels-last, words have
+// shape (N, H, W, words), and csrc/conv/images.h lists the numbers in geometry, all below 2**24.
+// A float weight, like the weight's gradient, is channels-last.
+int fg_conv_patches(FgTensor out, FgTensor words, int off, FgTensor weight, int weight_off,
+                    int weight_is_float, const int64_t* geometry, int threads);
+// If transposed, x is the output's gradient and out is the input's.
+int fg_conv_spread(FgTensor out, FgTensor x, FgTensor weight, int off, int transposed,
+                   const int64_t* geometry, int threads);
+int fg_conv_weight_grad(FgTensor out, FgTensor grad, FgTensor words, int off,
+                        const int64_t* geometry, int threads);
+// product says what is written: 0 the output, 1 the input, 2 the weight. weight has the shape
+// (blocks of groups, H, W, out, in, 32 groups). For 2, a leading dim holds zeroed partial sums.
+int fg_conv_narrow(FgTensor input, int off, int input_is_float, FgTensor output, FgTensor weight,
+                   int product, const int64_t* geometry, int threads);
+
 // moment is float32, bfloat16, or int8 with one float32 per row in scales (otherwise null).
 int fg_bop_step(FgTensor words, FgTensor moment, FgTensor scales, FgTensor grad, double lr,
                 double threshold, int64_t seed, int64_t first_row, int threads);

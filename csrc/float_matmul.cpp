@@ -8,8 +8,6 @@ namespace {
 // Long sums are made of subtotals of this many passes, which keeps the rounding error down.
 constexpr int64_t kPassesPerSubtotal = 160;
 
-int table_size(int64_t columns) { return columns < 128 ? 0 : columns < 768 ? 1 : 2; }
-
 // The hardware does not foresee reads that jump between rows. Forced inline, because GCC drops
 // calls to a function that only prefetches.
 [[gnu::always_inline]] inline void prefetch_floats(const FloatMatrix& x, int64_t top,
@@ -101,7 +99,7 @@ void FloatProduct::load_floats(float* floats, int64_t top, int64_t pass) const {
 
 void FloatProduct::tile(float* out, int64_t out_stride, int64_t top, int64_t left, int64_t width,
                         float* scratch) const {
-  const auto add_pass = micro_.table_pass[table_size(columns_)];
+  const auto add_pass = table_pass_for(columns_);
   width = lesser(width, columns_ - left);
   const int64_t rows = lesser(kLanes, x_.rows - top), size = width * kLanes;
   alignas(64) float floats[kPassBits * kLanes];

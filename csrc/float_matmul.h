@@ -5,6 +5,11 @@
 
 namespace flexgrad {
 
+// The pass whose tables are best repaid by this many columns.
+inline auto table_pass_for(int64_t columns) {
+  return current_microkernels().table_pass[columns < 128 ? 0 : columns < 768 ? 1 : 2];
+}
+
 // Strides are in bytes.
 struct FloatMatrix {
   FloatMatrix(const Matrices& x, int64_t index)

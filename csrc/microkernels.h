@@ -46,6 +46,13 @@ struct FloatPass {
   const float* to_cache[2];  // Rows of `columns` floats that the pass fetches as it goes.
 };
 
+// Lines of kGroupLanes floats, `step` floats apart.
+struct FloatRun {
+  float* data;
+  int64_t step;
+};
+constexpr int kGroupLanes = 32;
+
 // A row of a Bop step, or a part of one that starts on a whole word.
 struct BopRow {
   uint8_t* bits;
@@ -84,6 +91,9 @@ struct Microkernels {
 
   // By size of table: small ones are quicker to build, and large ones to use.
   void (*table_pass[3])(const FloatPass& pass);
+
+  // sums[i] += a[i] * b[i], where either sums or b has a step of 0.
+  void (*multiply_add)(FloatRun sums, FloatRun a, FloatRun b, int64_t count);
 
   // to[j][i] = from[i][j], on items of 4 bytes, with strides in bytes.
   void (*transpose)(uint8_t* to, int64_t to_stride, const uint8_t* from, int64_t from_stride,

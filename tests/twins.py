@@ -34,6 +34,18 @@ def floats(*shape):
     return leaf, leaf.detach().clone().requires_grad_()
 
 
+def image_pair(kind, *shape, channels_last=False):
+    """A "signs", "bits" or "floats" leaf and its twin, both in one memory format."""
+    if not channels_last:
+        return floats(*shape) if kind == "floats" else pair(*shape, kind=kind, word=torch.uint8)
+    ours, twin = (t.detach() for t in image_pair(kind, shape[0], *shape[2:], shape[1]))
+    if kind == "floats":
+        ours = ours.movedim(-1, 1)
+    else:
+        ours = type(ours)(ours.raw, shape=shape, packed_dim=1)
+    return ours.requires_grad_(), twin.movedim(-1, 1).requires_grad_()
+
+
 def values(tensor):
     return tensor.unpack() if isinstance(tensor, fg.FlexTensor) else tensor
 

@@ -14,6 +14,7 @@
 
 #include "bop.h"
 #include "elementwise.h"
+#include "multiply.h"
 #include "popcount.h"
 #include "tables.h"
 #include "transpose.h"
@@ -37,6 +38,7 @@ constexpr Microkernels assemble(const char* name) {
   micro.table_pass[0] = table_pass<4, 4, 4, 4, 4, 4, 4, 4>;
   micro.table_pass[1] = table_pass<6, 6, 5, 5, 5, 5>;
   micro.table_pass[2] = table_pass<7, 7, 6, 6, 6>;  // 28 KB, for an L1 cache of 32.
+  micro.multiply_add = multiply_add;
   micro.transpose = transpose;
   micro.transpose_bits = transpose_bits;
   micro.bop[0] = bop<1>;

@@ -21,6 +21,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 can_assign_data = torch._has_compatible_shallow_copy_type
 format_values = torch._tensor_str._tensor_str
 function_mode_is_active = torch._C._is_torch_function_mode_enabled
+transform_is_active = torch._C._are_functorch_transforms_active
 without_function_rules = torch._C.DisableTorchFunctionSubclass
 
 
@@ -171,6 +172,22 @@ class NoticesGradScaler:
     def _step_supports_amp_scaling(self) -> bool:
         self.meet_grad_scaler()
         return False
+
+
+class NoticesNewTensors(torch.nn.Module):
+    """A base for layers: `.to()`, its kin and `load_state_dict` end in `meet_new_tensors`."""
+
+    def meet_new_tensors(self) -> None:
+        pass
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)
+        self.meet_new_tensors()
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self.meet_new_tensors()
 
 
 def aten_op(name: str) -> OpOverload:

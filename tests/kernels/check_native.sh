@@ -24,7 +24,7 @@ build() {
         # GCC 12 takes its own AVX-512 header's undefined vectors for mistakes.
         $cxx $avx512 -Wno-uninitialized -c csrc/isa/avx512.cpp -o "${paths[1]}"
     fi
-    $cxx csrc/*.cpp csrc/isa/portable.cpp "${paths[@]}" tests/kernels/check_native.cpp -o "$out/check"
+    $cxx csrc/*.cpp csrc/conv/*.cpp csrc/isa/portable.cpp "${paths[@]}" tests/kernels/check_native.cpp -o "$out/check"
 }
 
 for way in "$@"; do

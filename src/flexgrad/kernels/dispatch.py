@@ -14,19 +14,22 @@ from . import cpu, meta, reference, triton
 
 _library = torch.library.Library("flexgrad", "DEF")
 
+# The modules that hold an op's meta, CPU and reference functions.
+Family = tuple[ModuleType, ModuleType, ModuleType]
 
-def define(schema: str) -> Callable[..., Any]:
+
+def define(schema: str, family: Family = (meta, cpu, reference)) -> Callable[..., Any]:
     """Define the op whose functions in `meta` and the back ends have the schema's name."""
     name = _library.define(schema)
     parameters = schema[len(name) + 1 : schema.index(") ->")].split(", ")
     tensors = [i for i, parameter in enumerate(parameters) if parameter.startswith("Tensor")]
     written = [i for i in tensors if "!" in parameters[i]]
-    on_cpu = _kernel(name, cpu, written)
+    on_cpu = _kernel(name, family[1], written, family)
     _library.impl(name, on_cpu, "CPU")
     if hasattr(triton, name):
-        _library.impl(name, _kernel(name, triton, written), "CUDA")
-    _library.impl(name, _kernel(name, None, written), "CompositeExplicitAutograd")
-    _library.impl(name, getattr(meta, name), "Meta")
+        _library.impl(name, _kernel(name, triton, written, family), "CUDA")
+    _library.impl(name, _kernel(name, None, written, family), "CompositeExplicitAutograd")
+    _library.impl(name, getattr(family[0], name), "Meta")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     op = getattr(torch.ops.flexgrad, name).default
 
@@ -43,9 +46,11 @@ def define(schema: str) -> Callable[..., Any]:
     return call
 
 
-def _kernel(name: str, back_end: ModuleType | None, written: list[int]) -> Callable[..., Any]:
-    prepare = getattr(meta, name)
-    fall_back = torch.no_grad()(getattr(reference, name))
+def _kernel(
+    name: str, back_end: ModuleType | None, written: list[int], family: Family
+) -> Callable[..., Any]:
+    prepare = getattr(family[0], name)
+    fall_back = torch.no_grad()(getattr(family[2], name))
 
     def fill(*args: Any) -> None:
         if back_end is None or getattr(back_end, name)(*args) is NotImplemented:

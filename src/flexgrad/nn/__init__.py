@@ -1,6 +1,7 @@
 """Layers whose weights and activations take one bit each."""
 
+from .conv import BinaryConv2d
 from .linear import BinaryLinear
 from .sign import Sign
 
-__all__ = ["BinaryLinear", "Sign"]
+__all__ = ["BinaryConv2d", "BinaryLinear", "Sign"]

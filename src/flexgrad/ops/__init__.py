@@ -3,11 +3,14 @@
 from . import (  # noqa: F401
     arithmetic,
     categories,
+    conv,
     counts,
     indexing,
     linear,
     logic,
     masks,
+    pad,
+    pool,
     shape,
     shift,
 )

@@ -11,8 +11,14 @@ from .. import kernels
 from .._torch import function_mode_is_active
 from ..tensor import Bits, Packed, Signs, straight_through, unpack_for
 from ..tensor.arguments import as_tensor, gradient_dtype
+from .images import is_channels_last
 
 Estimator = str | Callable[[Tensor, Tensor], Tensor]
+
+
+def _row_dim(x: Tensor) -> int:
+    """The dim to pack along, which keeps the memory format."""
+    return 1 if is_channels_last(x) else max(x.dim() - 1, 0)
 
 
 class ClippedSign(torch.autograd.Function):
@@ -20,15 +26,20 @@ class ClippedSign(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Signs:
-        words, window = kernels.pack_signs_clipped(x if x.dim() else x[None])
+        dim = ctx.dim = _row_dim(x)
+        ctx.moves = dim < x.dim() - 1
+        rows = x.movedim(dim, -1) if ctx.moves else x if x.dim() else x[None]
+        words, window = kernels.pack_signs_clipped(rows)
         ctx.save_for_backward(window)
-        return Signs._from_rows(words, x.shape, x.dtype)
+        return Signs._from_rows(words, x.shape, x.dtype, dim)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
         (window,) = ctx.saved_tensors
         if torch.is_grad_enabled() or grad.dim() == 0:
-            return grad * Bits._from_rows(window, grad.shape, grad.dtype).unpack()
+            return grad * Bits._from_rows(window, grad.shape, grad.dtype, ctx.dim).unpack()
+        if ctx.moves:
+            return kernels.scale(grad.movedim(ctx.dim, -1), window, 0.0, 1.0).movedim(-1, ctx.dim)
         return kernels.scale(grad, window, 0.0, 1.0)
 
 
@@ -37,7 +48,7 @@ class EstimatedSign(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, estimator: Callable[[Tensor, Tensor], Tensor]) -> Signs:
         ctx.save_for_backward(x)
         ctx.estimator = estimator
-        return Signs.pack(x)
+        return Signs.pack(x, _row_dim(x))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
@@ -76,12 +87,12 @@ def sign(x: Any, estimator: Estimator = "clipped") -> Signs:
     if x.dtype == torch.bool:
         raise TypeError("`x` holds bools, whose signs are all +1. Use `fg.pack(x).signs()`.")
     if not (x.requires_grad and torch.is_grad_enabled()):
-        return Signs.pack(x)
+        return Signs.pack(x, _row_dim(x))
     if callable(estimator):
         return EstimatedSign.apply(x, estimator)
     if estimator == "clipped":
         return ClippedSign.apply(x)
-    return straight_through(Signs.pack(x.detach()), x)
+    return straight_through(Signs.pack(x.detach(), _row_dim(x)), x)
 
 
 def pack(x: Any) -> Bits:
@@ -103,5 +114,5 @@ def pack_exactly(name: str, x: Tensor) -> Bits:
             f"`{name}` must hold only 0 and 1, but holds {misfit}. Use a comparison such as "
             "`x > 0` or `fg.sign(x)` to threshold it, or `fg.bits(x)` to read its memory as bits."
         )
-    packed = Bits.pack(values.bool())
+    packed = Bits.pack(values.bool(), _row_dim(x))
     return straight_through(packed._alias(gradient_dtype(x)), x)

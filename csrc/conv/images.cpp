@@ -1,0 +1,104 @@
+#include "images.h"
+
+namespace flexgrad {
+namespace {
+
+class BitWriter {
+ public:
+  explicit BitWriter(uint32_t* words) : words_(words) {}
+
+  ~BitWriter() {
+    if (held_) *words_ = pending_;
+  }
+
+  // A null row gives clear bits.
+  void append(const uint8_t* row, Span bits) {
+    if (held_ == 0 && (bits.first % 8 | bits.count % 32) == 0) {
+      for (int64_t at = bits.first; at < bits.first + bits.count; at += 32) {
+        *words_++ = row ? load<uint32_t>(row + at / 8) : 0;
+      }
+      return;
+    }
+    for (int64_t done = 0; done < bits.count; done += 32) {
+      const int64_t count = lesser(32, bits.count - done);
+      if (row) pending_ |= load_bits(row, bits.first + done, count) << held_;
+      held_ += count;
+      if (held_ >= 32) *words_++ = pending_, pending_ >>= 32, held_ -= 32;
+    }
+  }
+
+ private:
+  uint32_t* words_;
+  uint64_t pending_ = 0;
+  int64_t held_ = 0;
+};
+
+}  // namespace
+
+template <bool Writing>
+void FloatImages::copy(float* lines, int64_t stride, Span pixels, Span channels) const {
+  if (channels_last_) {
+    float* own = data_ + pixels.first * channels_ + channels.first;
+    for (int64_t i = 0; i < pixels.count; ++i, own += channels_, lines += stride) {
+      std::memcpy(Writing ? own : lines, Writing ? lines : own, channels.count * sizeof(float));
+    }
+    return;
+  }
+  int64_t image = pixels.first / area_, at = pixels.first % area_;
+  for (int64_t left = pixels.count; left > 0; ++image, at = 0) {
+    const int64_t count = lesser(left, area_ - at);
+    float* own = data_ + (image * channels_ + channels.first) * area_ + at;
+    if (Writing) {
+      transpose(own, area_, lines, stride, count, channels.count);
+    } else {
+      transpose(lines, stride, own, area_, channels.count, count);
+    }
+    lines += count * stride, left -= count;
+  }
+}
+
+template void FloatImages::copy<false>(float*, int64_t, Span, Span) const;
+template void FloatImages::copy<true>(float*, int64_t, Span, Span) const;
+
+void write_patch(uint32_t* patch, const BitImages& images, const Geometry& shape, Pixel pixel,
+                 Span channels) {
+  BitWriter writer(patch);
+  for (int64_t i = 0; i < shape.y.taps; ++i) {
+    const int64_t y = shape.y.input(pixel.y, i);
+    for (int64_t j = 0; j < shape.x.taps; ++j) {
+      const int64_t x = shape.x.input(pixel.x, j);
+      const bool inside = shape.y.inside(y) && shape.x.inside(x);
+      writer.append(inside ? images.at(pixel.image, y, x) : nullptr, channels);
+    }
+  }
+}
+
+void write_filter(uint32_t* filter, const BitImages& weight, const Geometry& shape, int64_t index,
+                  Span channels) {
+  BitWriter writer(filter);
+  for (int64_t i = 0; i < shape.y.taps; ++i) {
+    for (int64_t j = 0; j < shape.x.taps; ++j) writer.append(weight.at(index, i, j), channels);
+  }
+}
+
+void write_selectors(uint32_t* selectors, const uint32_t* rows, int64_t words, int64_t columns) {
+  const auto transpose_bits = current_microkernels().transpose_bits;
+  BitBlock block{};
+  for (int64_t left = 0; left < columns; left += BitBlock::kColumns) {
+    const int64_t count = lesser(BitBlock::kColumns, columns - left);
+    for (int64_t i = 0; i < kPassBits; ++i) {
+      std::memcpy(block.rows[i], rows + i * words + left / 32, ceil_div(count, 32) * 4);
+    }
+    transpose_bits(block);
+    std::copy_n(block.columns, count, selectors + left);
+  }
+}
+
+void transpose(float* to, int64_t to_stride, const float* from, int64_t from_stride, int64_t rows,
+               int64_t columns) {
+  current_microkernels().transpose(reinterpret_cast<uint8_t*>(to), to_stride * sizeof(float),
+                                   reinterpret_cast<const uint8_t*>(from),
+                                   from_stride * sizeof(float), rows, columns);
+}
+
+}  // namespace flexgrad

@@ -1,0 +1,164 @@
+// The convolution of a packed input: tiles of its patches, still packed, times the filters.
+//
+// A patch has clear bits in the padding. Signs read those as -1, so each padded tap's weights are
+// added back.
+#include <array>
+
+#include "images.h"
+
+namespace flexgrad {
+namespace {
+
+// Describes a dense matrix of 4-byte items to the matrix kernels.
+std::array<int64_t, 7> matrix(const void* data, int64_t rows, int64_t columns) {
+  return {reinterpret_cast<int64_t>(data), 4, 2, rows, columns, columns, 1};
+}
+
+void check(int status) {
+  if (status != kOk) throw std::bad_alloc();
+}
+
+class PackedFilters {
+ public:
+  // Those of a panel product's own tiles.
+  static constexpr int64_t kMostPixels = 256, kMostFilters = 256;
+
+  PackedFilters(FgTensor weight, const Geometry& shape, int off)
+      : weight_(weight),
+        shape_(shape),
+        off_(off),
+        length_(shape.taps() * shape.in_channels),
+        words_(ceil_div(length_, 32)),
+        rows_(shape.groups * shape.out_channels * words_) {}
+
+  void prepare(int64_t filter) const {
+    write_filter(rows_ + filter * words_, weight_, shape_, filter, {0, shape_.in_channels});
+  }
+
+  float tap_sum(int64_t filter, int64_t y, int64_t x) const {
+    const int64_t set =
+        current_microkernels().popcount(weight_.at(filter, y, x), shape_.in_channels);
+    return set + off_ * (shape_.in_channels - set);
+  }
+
+  void multiply(float* out, const uint32_t* patches, int64_t pixels, int off, Span filters) const {
+    check(fg_packed_matmul(matrix(out, pixels, filters.count).data(),
+                           matrix(patches, pixels, words_).data(),
+                           matrix(rows_ + filters.first * words_, filters.count, words_).data(),
+                           length_, off, off_, true, 1));
+  }
+
+ private:
+  const BitImages weight_;
+  const Geometry& shape_;
+  const int off_;
+  const int64_t length_, words_;
+  const Scratch<uint32_t> rows_;
+};
+
+class FloatFilters {
+ public:
+  // Pixels are the columns that repay each table of sums.
+  static constexpr int64_t kMostPixels = 768, kMostFilters = 64;
+
+  FloatFilters(FgTensor weight, const Geometry& shape)
+      : rows_(Slices<4>(weight).at<float>(0)),
+        shape_(shape),
+        length_(shape.taps() * shape.in_channels) {}
+
+  void prepare(int64_t) const {}
+
+  float tap_sum(int64_t filter, int64_t y, int64_t x) const {
+    const float* tap = rows_ + filter * length_ + (y * shape_.x.taps + x) * shape_.in_channels;
+    return std::accumulate(tap, tap + shape_.in_channels, 0.0);
+  }
+
+  void multiply(float* out, const uint32_t* patches, int64_t pixels, int off, Span filters) const {
+    const Scratch<float> turned(filters.count * pixels);
+    check(fg_float_matmul(matrix(turned, filters.count, pixels).data(),
+                          matrix(rows_ + filters.first * length_, filters.count, length_).data(),
+                          matrix(patches, pixels, ceil_div(length_, 32)).data(), off, true, 1));
+    transpose(out, filters.count, turned, pixels, filters.count, pixels);
+  }
+
+ private:
+  const float* rows_;
+  const Geometry& shape_;
+  const int64_t length_;
+};
+
+template <class Filters>
+void convolve(const FloatImages& out, const BitImages& input, int off, const Filters& filters,
+              const Geometry& shape, int threads) {
+  const int64_t all_filters = shape.groups * shape.out_channels, pixels = shape.output_pixels();
+  const int64_t words = ceil_div(shape.taps() * shape.in_channels, 32);
+  const bool corrects =
+      off && (shape.y.padding || shape.x.padding ||
+              !shape.y.inside(shape.y.input(shape.y.outputs - 1, shape.y.taps - 1)) ||
+              !shape.x.inside(shape.x.input(shape.x.outputs - 1, shape.x.taps - 1)));
+  const Scratch<float> tap_sums(shape.taps() * all_filters);
+  parallel_for(all_filters, 20 * shape.taps() + words, threads, [&](int64_t filter) {
+    filters.prepare(filter);
+    for (int64_t tap = 0; corrects && tap < shape.taps(); ++tap) {
+      tap_sums[tap * all_filters + filter] =
+          filters.tap_sum(filter, tap / shape.x.taps, tap % shape.x.taps);
+    }
+  });
+
+  // A float product's rounding follows its number of pixels, so threads split only the filters.
+  const int64_t height = block_size(pixels, 4, Filters::kMostPixels, 1);
+  const int64_t tiles = ceil_div(pixels, height) * shape.groups;
+  threads = threads_for(1.0 * pixels * (all_filters + 64) * (1 + words / 8.0), threads);
+  const int64_t width = block_size(shape.out_channels, 64, Filters::kMostFilters,
+                                   threads > 1 ? ceil_div(2 * threads, tiles) : 1);
+  const int64_t across = ceil_div(shape.out_channels, width);
+  share_tasks(tiles * across, threads, [&](Tasks& tasks) {
+    const Scratch<uint32_t> patches(height * words);
+    const Scratch<float> sums(height * width);
+    int64_t tile_in_patches = -1;
+    tasks.for_each([&](int64_t task) {
+      const int64_t tile = task / across, group = tile % shape.groups;
+      const int64_t top = tile / shape.groups * height, left = task % across * width;
+      const Span rows{top, lesser(height, pixels - top)};
+      const Span columns{group * shape.out_channels + left,
+                         lesser(width, shape.out_channels - left)};
+      Pixel pixel(shape, top);
+      for (int64_t i = 0; tile != tile_in_patches && i < rows.count; ++i, pixel.advance(shape)) {
+        write_patch(patches + i * words, input, shape, pixel,
+                    {group * shape.in_channels, shape.in_channels});
+      }
+      tile_in_patches = tile;
+      filters.multiply(sums, patches, rows.count, off, columns);
+      pixel = Pixel(shape, top);
+      for (int64_t i = 0; corrects && i < rows.count; ++i, pixel.advance(shape)) {
+        float* row = sums + i * columns.count;
+        pixel.for_each_padded_tap(shape, [&](int64_t tap) {
+          const float* missing = tap_sums + tap * all_filters + columns.first;
+          std::transform(row, row + columns.count, missing, row, std::plus<>());
+        });
+      }
+      out.write(sums, columns.count, rows, columns);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace flexgrad
+
+using namespace flexgrad;
+
+int fg_conv_patches(FgTensor out, FgTensor words, int off, FgTensor weight, int weight_off,
+                    int weight_is_float, const int64_t* geometry, int threads) {
+  return guarded([&] {
+    const Geometry shape(geometry);
+    prefer_huge_pages(Layout(out));
+    const auto run = [&](const auto& filters) {
+      convolve(FloatImages(out), BitImages(words), off, filters, shape, threads);
+    };
+    if (weight_is_float) {
+      run(FloatFilters(weight, shape));
+    } else {
+      run(PackedFilters(weight, shape, weight_off));
+    }
+  });
+}

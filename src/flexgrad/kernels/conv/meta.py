@@ -1,0 +1,72 @@
+"""Each convolution's checks and its uninitialised output."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..meta import _check_device, _check_float, _check_off, _check_shape, _rows
+from .geometry import Geometry
+
+
+def conv2d(
+    x: Tensor,
+    x_off: int | None,
+    weight: Tensor,
+    weight_off: int | None,
+    geometry: Sequence[int],
+    dtype: torch.dtype,
+    channels_last: bool,
+) -> Tensor:
+    shape = _checked(geometry)
+    _check_operand("x", x, x_off, shape.input_shape)
+    _check_operand("weight", weight, weight_off, shape.weight_shape)
+    _check_device("x", x, "weight", weight)
+    return _new(x, shape.output_shape, dtype, channels_last)
+
+
+def conv2d_input_grad(
+    grad: Tensor,
+    weight: Tensor,
+    weight_off: int | None,
+    geometry: Sequence[int],
+    channels_last: bool,
+) -> Tensor:
+    shape = _checked(geometry)
+    _check_operand("grad", grad, None, shape.output_shape)
+    _check_operand("weight", weight, weight_off, shape.weight_shape)
+    _check_device("grad", grad, "weight", weight)
+    return _new(grad, shape.input_shape, grad.dtype, channels_last)
+
+
+def conv2d_weight_grad(
+    grad: Tensor, x: Tensor, x_off: int | None, geometry: Sequence[int]
+) -> Tensor:
+    shape = _checked(geometry)
+    _check_operand("grad", grad, None, shape.output_shape)
+    _check_operand("x", x, x_off, shape.input_shape)
+    _check_device("grad", grad, "x", x)
+    return _new(grad, shape.weight_shape, grad.dtype, True)
+
+
+def _checked(geometry: Sequence[int]) -> Geometry:
+    if len(geometry) != 16 or any(number < 0 for number in geometry):
+        raise ValueError(f"geometry must be 16 numbers of 0 or more, got {geometry}.")
+    shape = Geometry.of(geometry)
+    if any(0 in (axis.taps, axis.stride, axis.dilation) for axis in (shape.y, shape.x)):
+        raise ValueError(f"Taps, strides and dilations must be 1 or more, got {shape}.")
+    return shape
+
+
+def _check_operand(name: str, operand: Tensor, off: int | None, shape: Sequence[int]) -> None:
+    if off is None:
+        _check_float(name, operand, dims=4)
+        _check_shape(name, operand.shape, shape)
+    else:
+        _check_off(f"{name}_off", off)
+        _check_shape(f"The rows of {name}", _rows(name, operand, shape[1]), (shape[0], *shape[2:]))
+
+
+def _new(like: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool) -> Tensor:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=layout)
