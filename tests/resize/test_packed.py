@@ -154,6 +154,31 @@ def test_a_users_own_storage_type():
     assert latent.shadow(weight).tolist() == [[1], [0.25], [0.25]]
 
 
+@pytest.mark.parametrize("shape", [(3, 5), (3, 1), (1, 1)])
+def test_bops_int8_moments_keep_their_scales(shape):
+    weight = signs(*shape)
+    bop = train(fg.optim.Bop([weight], state_dtype=torch.int8))
+    before = bop.state[weight]["moment"] * bop.state[weight]["scale"]
+    fg.grow(weight, 2, 1, optimizer=bop)
+    fg.grow(weight, 1, 0, optimizer=bop)
+    after = bop.state[weight]["moment"] * bop.state[weight]["scale"]
+    assert torch.equal(after, nn.functional.pad(before, (0, 2, 0, 1)))
+    assert train(bop).state[weight]["scale"].shape == (shape[0] + 1, 1)
+
+
+def test_an_old_loss_cannot_update_a_weight_in_backward():
+    layer = fg.nn.BinaryLinear(5, 3)
+    bop = fg.optim.Bop(layer.parameters(), lr=1.0, in_backward=True)
+    x = fg.sign(torch.randn(4, 5))
+    loss = layer(x).square().sum()
+    fg.reindex(layer, [2, 0, 1], optimizer=bop)
+    with pytest.raises(RuntimeError, match=r"resized|inplace operation"):
+        loss.backward()
+    assert not bop.state.get(layer.weight)
+    layer(x).square().sum().backward()
+    assert bop.state[layer.weight]["step"] == 1
+
+
 def test_integers_stay_exact():
     values = nn.Parameter(fg.ints(torch.tensor([2**60 + 1, 3])))
     fg.grow(values, [2**60 + 3])

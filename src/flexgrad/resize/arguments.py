@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..tensor import Bits, FlexTensor
+from ..tensor import Bits, Ints
 
 
 def flattened(given: Any, argument: str, kinds: tuple[type, ...], expected: str) -> list[Any]:
@@ -59,8 +59,10 @@ def as_selection(given: Any, size: int, argument: str) -> Tensor:
     if isinstance(given, slice):
         given = range(size)[given]
     index = as_tensor(given, argument).detach()
-    if isinstance(index, FlexTensor):
-        index = index.bool() if isinstance(index, Bits) else index.long()
+    if isinstance(index, Bits):
+        index = index.bool()
+    elif isinstance(index, Ints):
+        index = index.raw
     if index.dtype == torch.bool:
         if index.shape != (size,):
             raise ValueError(

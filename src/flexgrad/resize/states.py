@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from ..tensor import FlexTensor
+from ..tensor import FlexTensor, Packed
 from . import tensors
 from .ages import AGES, Ages
 from .edit import AnyEdit, Edit, Fill, GroupedEdit
@@ -66,6 +66,9 @@ def followed(
     state = dict(state)
     ages = state.pop(AGES, None)
     layouts = {key: spanned_dims(key, value, param.shape) for key, value in state.items()}
+    if isinstance(param, Packed) and layouts.get("scale") is not None:
+        # Bop's int8 scale is per packed row, which shapes cannot tell if a row has one entry.
+        layouts["scale"] = [None if dim == param.packed_dim else dim for dim in range(param.ndim)]
     for key, layout in layouts.items():
         if layout is None:
             raise ValueError(
