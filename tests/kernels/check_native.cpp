@@ -22,7 +22,7 @@
 namespace {
 
 std::mt19937_64 random_bits;
-bool far_rows = false;  // Puts rows more than 2**31 bytes apart.
+bool far_rows = false;  // Puts the last row more than 2**31 items after the first.
 
 int64_t below(int64_t limit) { return random_bits() % limit; }
 int threads() { return 1 + below(3); }
@@ -40,7 +40,7 @@ class Matrix {
  public:
   Matrix(int64_t rows, int64_t columns, bool contiguous = false, bool transposed = false) {
     int64_t stride = (transposed ? rows : columns) + (contiguous || below(2) ? 0 : below(4));
-    if (far_rows && !contiguous) stride += int64_t{1} << 31;
+    if (far_rows && !contiguous) stride += INT32_MAX / ((transposed ? columns : rows) - 1) + 1;
     const int64_t strides[] = {transposed ? 1 : stride, transposed ? stride : 1};
     const size_t bytes = ((rows - 1) * strides[0] + (columns - 1) * strides[1] + 1) * sizeof(T);
     if (far_rows) {

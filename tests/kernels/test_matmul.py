@@ -117,12 +117,13 @@ def test_non_finite_floats_spoil_exactly_their_rows(off, bad, columns):
 
 @pytest.mark.parametrize("batch", [(2, 3), (1, 3), (2, 1), (1, 1)])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_batches(batch, layout):
-    a, b = random_bits(2, 3, 6, 70), random_bits(*batch, 9, 70)
+@pytest.mark.parametrize("rows", [6, 65])
+def test_batches(batch, layout, rows):
+    a, b = random_bits(2, 3, rows, 70), random_bits(*batch, 9, 70)
     right = make_words(b).expand(2, 3, -1, -1)
     out = kernels.packed_matmul(make_words(a, layout=layout), right, 70, 0, -1, torch.float32)
     np.testing.assert_array_equal(out, values(a, 0) @ values(b, -1).swapaxes(-1, -2))
-    x = relayout(torch.randn(2, 3, 6, 70), layout)
+    x = relayout(torch.randn(2, 3, rows, 70), layout)
     for transposed in (False, True):
         assert_near(*multiply(x, b.swapaxes(-1, -2), -1, transposed))
 

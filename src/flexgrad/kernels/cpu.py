@@ -115,7 +115,7 @@ def scatter_(
 ) -> None:
     if 0 in shape:
         return
-    if strides[-1] > 1 and 1 in strides and shape[strides.index(1)] >= 8:
+    if strides[-1] > 1 and any(s == 1 and n >= 8 for n, s in zip(shape, strides, strict=True)):
         # Transposing the source first turns single bits into runs.
         order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
         row, dense = shape[-1], [prod(shape[dim + 1 :]) for dim in order]
@@ -204,7 +204,9 @@ def _in_float32(kernel: Any, out: Tensor, x: Tensor, *args: Any) -> None:
 def _fold_batch(out: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Make one tall product of a batch that shares its right operand."""
     batch = right.dim() - 2
-    if batch and all(right.stride(dim) == 0 or right.shape[dim] == 1 for dim in range(batch)):
+    shared = batch and all(right.stride(dim) == 0 or right.shape[dim] == 1 for dim in range(batch))
+    # Folding may copy the left operand, which only short matrices repay.
+    if shared and (left.is_contiguous() or left.shape[-2] < 64):
         return out.flatten(0, -2), _raw(left).flatten(0, -2), right[(0,) * batch]
     return out, left, right
 
