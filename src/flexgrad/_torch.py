@@ -273,8 +273,11 @@ def buffer_table(module: torch.nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
-def is_saved_buffer(module: torch.nn.Module, name: str) -> bool:
-    return name not in module._non_persistent_buffers_set
+def saved_tensors(module: torch.nn.Module) -> list[tuple[str, Tensor]]:
+    """The module's own parameters, and those of its buffers that its state dict holds."""
+    unsaved = module._non_persistent_buffers_set
+    own = (*module._parameters.items(), *module._buffers.items())
+    return [(name, tensor) for name, tensor in own if tensor is not None and name not in unsaved]
 
 
 class DispatchWatcher(torch.utils._python_dispatch.TorchDispatchMode):

@@ -142,7 +142,9 @@ class Graph:
         return report
 
     def _parameters(self) -> int:
-        return sum(slot.tensor.numel() for slot in self._structure.record.slots if slot.is_parameter)
+        return sum(
+            slot.tensor.numel() for slot in self._structure.record.slots if slot.is_parameter
+        )
 
     def _resolve(self, layer: Layer) -> nn.Module | Tensor:
         structure = self._structure
@@ -153,7 +155,9 @@ class Graph:
                 raise ValueError(f"The traced model has no module or parameter named {layer!r}.")
             return found[layer]
         if not isinstance(layer, nn.Module | Tensor):
-            raise TypeError(f"Expected a module, a parameter or a name, not {type(layer).__name__}.")
+            raise TypeError(
+                f"Expected a module, a parameter or a name, not {type(layer).__name__}."
+            )
         if id(layer) not in structure.slots and layer not in structure.paths:
             raise ValueError(f"This {type(layer).__name__} is not part of the traced model.")
         return layer

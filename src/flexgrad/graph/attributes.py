@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from argparse import Namespace
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from ..resize.layers import rule_for, tensor_of
 from .record import Slot
 from .sizes import Attribute, Equation, Expression, Ledger, Size, expression, plain
 
+_PLAIN = {dict, OrderedDict, set, bool, float, str, type(None)}
 _NAMED: dict[str, dict[type, Callable[[Any], int]]] = {}
 
 
@@ -64,11 +66,12 @@ def find_attributes(model: nn.Module) -> list[Attribute]:
                 found.append(Attribute(owner, name, None, module, prefix + name))
             elif type(held) in (tuple, list, torch.Size):
                 if all(type(item) is int for item in held):
-                    found.extend(Attribute(owner, name, i, module, prefix + name) for i in range(len(held)))
-            elif not isinstance(held, dict | set) and id(held) not in configs:
-                if _is_config(name, held):
-                    configs.add(id(held))
-                    collect(held, module, f"{prefix}{name}.")
+                    found.extend(
+                        Attribute(owner, name, i, module, prefix + name) for i in range(len(held))
+                    )
+            elif type(held) not in _PLAIN and id(held) not in configs and _is_config(name, held):
+                configs.add(id(held))
+                collect(held, module, f"{prefix}{name}.")
 
     for module in model.modules():
         collect(module, module, "")

@@ -69,7 +69,7 @@ class Growth:
     def apply(self, optimizer: Any, also: Any) -> list[str]:
         """Grow, and say what kept the outputs from staying the same."""
         structure, transaction = self.structure, Transaction()
-        before = structure.run()
+        before = structure.run(values=True)
         survivors = [[self.edit(dim).destinations() for dim in s] for s in structure.record.outputs]
         # Zeros go in last, so that they also cover the corner of new rows and new columns.
         for slot, axis in sorted(structure.uses[self.atom], key=self.outgoing.__contains__):
@@ -78,7 +78,7 @@ class Growth:
                 values = self._values(slot, edit, transaction.contents(slot.tensor))
             transaction.edit(slot.tensor, edit.filled(values))
         sizes = {self.atom: self.atom.size + self.count}
-        after = structure.commit(transaction, sizes, optimizer, also)
+        after = structure.commit(transaction, sizes, optimizer, also, values=True)
         return self._notes(_change(before, after, survivors))
 
     def _values(self, slot: Slot, edit: Edit, contents: Tensor) -> Tensor | float:
@@ -109,7 +109,9 @@ class Growth:
         with self.structure.resized({self.atom: size + self.count}):
             leaders = np.concatenate([np.arange(size), size + self.leaders])
             twins = torch.from_numpy(layout.locate(dim, self.atom, leaders))[edit.new]
-        values = values.index_select(edit.dim, torch.searchsorted(edit.new, twins).to(values.device))
+        values = values.index_select(
+            edit.dim, torch.searchsorted(edit.new, twins).to(values.device)
+        )
         if opposite:
             signs = torch.where(twins == edit.new, 1, -1).to(values)
             values = (values.movedim(edit.dim, -1) * signs).movedim(-1, edit.dim)

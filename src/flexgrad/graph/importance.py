@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from ..resize.arguments import as_tensor
 from ..tensor import plain
-from .group import Group, entries_first
+from . import dims
+from .group import Group
 from .record import Slot
 
 Importance = str | Callable[[Group], Any]
@@ -25,6 +27,7 @@ class Scorer:
                 f"`importance` must be one of {NAMES} or a function of a group, not {importance!r}."
             )
         self.importance = importance
+        self._margins: dict[Slot, tuple[np.ndarray, np.ndarray]] = {}
 
     def __call__(self, group: Group) -> np.ndarray:
         if callable(self.importance):
@@ -52,32 +55,50 @@ class Scorer:
                     "backward() first, or put frozen layers in `ignore`."
                 )
         scores = np.zeros(group.size)
+        positions = functools.cache(group._positions)
         for slot, axis in uses:
-            sums = self._sums(slot, axis).to("cpu", torch.float64).numpy()
-            scores += np.abs(sums[group._positions(slot.span(axis))].sum(axis=1))
+            at = positions(dims.find(slot.span(axis)))
+            scores += np.abs(self._sums(slot, axis)[at].sum(axis=1))
         scores = np.sqrt(scores) if self.importance == "l2" else scores
         return scores / (scores.mean() or 1)
 
-    @torch.no_grad()
-    def _sums(self, slot: Slot, axis: int) -> Tensor:
-        """For each entry along the axis, the sum of its weights' terms."""
-        weight, grad = plain(slot.tensor.detach()), slot.tensor.grad
+    def _sums(self, slot: Slot, axis: int) -> np.ndarray:
+        """For each entry along `slot.span(axis)`, the sum of its weights' terms."""
+        if slot not in self._margins:
+            with torch.no_grad():
+                self._margins[slot] = self._sum_margins(slot)
+        rows, rest = self._margins[slot]
+        if axis == 0:
+            return rows
+        others = tuple(
+            i for i in range(rest.ndim) if i != axis and (i or not slot.grouped or axis > 1)
+        )
+        return rest.sum(axis=others).ravel()
+
+    def _sum_margins(self, slot: Slot) -> tuple[np.ndarray, np.ndarray]:
+        """The sum of each row, and the sum over the rows of each group, in one pass."""
+        weight = plain(slot.tensor.detach())
+        grad = slot.tensor.grad.to_dense() if self.importance == "taylor" else None  # type: ignore[union-attr]
         dtype = torch.promote_types(weight.real.dtype, torch.float32)
-        grad = grad.to_dense() if self.importance == "taylor" and grad is not None else None
-        if axis == 1 and slot.grouped:
-            weight, grad = (t if t is None else entries_first(slot, 1, t) for t in (weight, grad))  # type: ignore[assignment]
-            axis = 0
-        # Slices small enough to stay in the cache spare a copy of every weight.
-        rows = len(weight) if not weight.is_cpu else max(2**17 // weight[0].numel(), 1)
-        sums = []
-        for start in range(0, len(weight), rows):
-            part = weight[start : start + rows]
-            part = (part.abs() if part.is_complex() else part).to(dtype)
+
+        def terms(rows: slice) -> Tensor:
+            part = weight[rows].abs() if weight.is_complex() else weight[rows].to(dtype)
             if grad is not None:
-                terms = part * grad[start : start + rows]
-            else:
-                terms = part.abs() if self.importance == "l1" else part * part
-            if axis:
-                terms = terms.sum(0).movedim(axis - 1, 0)
-            sums.append(terms.reshape(len(terms), -1).sum(1))
-        return torch.stack(sums).sum(0) if axis else torch.cat(sums)
+                return part * grad[rows].real
+            return part.abs() if self.importance == "l1" else part * part
+
+        if weight.ndim == 1:
+            return terms(slice(None)).cpu().numpy(), np.empty(0)
+        if slot.grouped:
+            whole = terms(slice(None))
+            groups = dims.size(slot.grouped) // weight.shape[1]
+            rows, rest = whole.flatten(1).sum(1), whole.unflatten(0, (groups, -1)).sum(1)
+            return rows.cpu().numpy(), rest.cpu().numpy()
+        # Slices that stay in the cache spare a copy of every weight.
+        step = max(2**19 // weight[0].numel(), 1) if weight.is_cpu else len(weight)
+        parts = (terms(slice(start, start + step)) for start in range(0, len(weight), step))
+        sums, total = [], weight.new_zeros(1, *weight.shape[1:], dtype=dtype)
+        for part in parts:
+            sums.append(part.flatten(1).sum(1))
+            total += part.sum(0)
+        return torch.cat(sums).cpu().numpy(), total.cpu().numpy()

@@ -38,7 +38,9 @@ def block_count(atom: Atom, blocks: Blocks) -> int:
     return math.prod(map(dims.size, blocks.get(atom, ())))
 
 
-def places(dim: Dim, blocks: Blocks, at: np.ndarray | None = None) -> Iterator[tuple[Atom, np.ndarray]]:
+def places(
+    dim: Dim, blocks: Blocks, at: np.ndarray | None = None
+) -> Iterator[tuple[Atom, np.ndarray]]:
     """Each copy of each free atom in `dim`, with a row of positions for each of its units."""
     dim = dims.find(dim)
     at = np.arange(dim.size)[:, None] if at is None else at

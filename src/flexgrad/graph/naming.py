@@ -6,6 +6,7 @@ for several dims follows only while they all agree.
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -35,6 +36,7 @@ class _Names:
         self.record, self.uses = record, uses
         self.paths = {module: path for path, module in model.named_modules()}
         self.slots = {id(slot.tensor): slot for slot in record.slots}
+        self.widths: dict[nn.Module, list[tuple[str, Dim]]] = {}
         self.heads: dict[nn.Module, list[list[Atom]]] = defaultdict(list)
         for module, batch in record.heads:
             heads = [a for dim in batch for a in dims.atoms(dim) if a in uses and a.size > 1]
@@ -49,7 +51,9 @@ class _Names:
             options = list(self._head_sizes(attribute))
             chosen = [dim for _, dim in options if dims.size(dim) == attribute.value]
         elif _WIDTH.search(name):
-            options = list(self._widths(attribute.module))
+            if attribute.module not in self.widths:
+                self.widths[attribute.module] = list(self._widths(attribute.module))
+            options = self.widths[attribute.module]
             chosen = self._choose(attribute, [dim for _, dim in options])
         else:
             return []
@@ -89,7 +93,9 @@ class _Names:
                 terms = dims.terms(whole)
                 yield f"{slot.path}{'+' * axis}", whole
                 if len(terms) > 1:
-                    yield from ((f"{slot.path}{'+' * axis}{'#' * i}#", t) for i, t in enumerate(terms))
+                    yield from (
+                        (f"{slot.path}{'+' * axis}{'#' * i}#", t) for i, t in enumerate(terms)
+                    )
 
     def _choose(self, attribute: Attribute, options: list[Dim]) -> list[Dim]:
         name = attribute.name
@@ -99,7 +105,11 @@ class _Names:
             return of_heads
         chosen = [dim for dim in chosen if dim not in of_heads]
         call = self.record.calls.get(attribute.module)
-        ends = [[d for v in side for d in v.dims] for side in vars(call).values()] if call else [[], []]
+        ends = (
+            [[d for v in side for d in v.dims] for side in vars(call).values()]
+            if call
+            else [[], []]
+        )
         inputs, outputs = (_among(chosen, end) for end in ends)
         if re.match("in(put)?_|nx", name):
             return inputs or chosen
@@ -115,6 +125,7 @@ class _Names:
         return stream or chosen
 
 
+@functools.lru_cache(maxsize=4096)
 def _kind(path: str) -> str:
     return re.sub(r"\d+(?=\.)", "", path, count=1)
 
@@ -132,5 +143,6 @@ def by_name(
     return {a: found for a in unread if (found := list(dict.fromkeys(names.candidates(a))))}
 
 
+@functools.cache
 def is_size_name(name: str) -> bool:
     return any(pattern.search(name) for pattern in (_HEADS, _REPEATS, _HEAD_WIDTH, _WIDTH))

@@ -55,7 +55,9 @@ def find_groups(
         atoms = tuple(dims.atoms(dim))
         if groups.keys().isdisjoint(atoms) and atoms not in told:
             told.add(atoms)
-            pins = ["it is ignored"] if ignored.issuperset(atoms) else Group(structure, name, dim).pins
+            pins = (
+                ["it is ignored"] if ignored.issuperset(atoms) else Group(structure, name, dim).pins
+            )
             if pins or structure.reads.keys().isdisjoint(atoms):
                 skipped[name] = "; ".join(pins) or "no layer reads its outputs"
     return list(groups.values()), skipped

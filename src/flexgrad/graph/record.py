@@ -93,6 +93,7 @@ class Step:
 class Record:
     ledger: Ledger
     slots: list[Slot]
+    hollow: bool  # whether the run needs no more than the shapes of its products
     reads: list[Read] = field(default_factory=list)
     calls: dict[nn.Module, Call] = field(default_factory=dict)
     heads: list[tuple[nn.Module, Sequence[Dim]]] = field(default_factory=list)

@@ -84,7 +84,9 @@ def _arithmetic(name: str, reflected: bool = False) -> Callable[[Size, Any], Any
         if name in ("add", "sub", "mul") or (divides and plain(a) % plain(b) == 0):
             if name == "mod":  # a check that one size divides another
                 return result
-            exact = Size(int(result), ("div" if divides else name, *map(expression, (a, b))), ledger)
+            exact = Size(
+                int(result), ("div" if divides else name, *map(expression, (a, b))), ledger
+            )
             if name != "truediv":
                 return exact
             ledger.keep(exact)

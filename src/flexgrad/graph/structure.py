@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .. import _torch
 from ..resize.layers import rule_for, tensor_of
 from ..resize.transaction import Transaction
 from . import attributes, dims, naming
@@ -25,7 +26,9 @@ from .watcher import rerun
 class Structure:
     def __init__(self, model: nn.Module, example: Any) -> None:
         self.model, self.example = model, copy_example(example)
-        self.paths = {module: path or type(model).__name__ for path, module in model.named_modules()}
+        self.paths = {
+            module: path or type(model).__name__ for path, module in model.named_modules()
+        }
         held = attributes.find_attributes(model)
         self.record = record = record_model(model, self.example, held)
         self.slots = {id(slot.tensor): slot for slot in record.slots}
@@ -51,7 +54,9 @@ class Structure:
         spans = {slot.span(axis) for uses in self.uses.values() for slot, axis in uses}
         self.blocks = find_blocks(record.seen | spans)
 
-        unread = [a for a in held if a not in read and a not in known and naming.is_size_name(a.name)]
+        unread = [
+            a for a in held if a not in read and a not in known and naming.is_size_name(a.name)
+        ]
         unread = [attribute for attribute in unread if not attributes.layer_keeps(attribute)]
         # For each attribute that follows, what it may equal. It changes when all of these agree.
         self.sizes = {a: [size] for a, size in known.items() if symbols(size)}
@@ -81,7 +86,7 @@ class Structure:
         rule = rule_for(layer)
         side = rule.sides(layer).get("out") if rule else None
         for axis in side.axes[:1] if side else ():
-            if slot := self.slots.get(id(dict(layer.named_parameters()).get(axis.name))):
+            if slot := self.slots.get(id(dict(_torch.saved_tensors(layer)).get(axis.name))):
                 return slot.span(axis.dim) if slot.reached else None
         call = self.record.calls.get(layer)
         if call is None or not call.outputs:
@@ -100,11 +105,10 @@ class Structure:
         state: dict[str, Any] = {}
         for path, module in self.model.named_modules(remove_duplicate=False):
             state[path] = module
-            for name, parameter in module.named_parameters(path, False, remove_duplicate=False):
-                state[name] = id(parameter), parameter.shape
-        for slot in self.record.slots:
-            if not slot.is_parameter and not all(map(dims.is_pinned, slot.dims)):
-                state[slot.path] = getattr(getattr(slot.module, slot.name, None), "shape", None)
+            for name, tensor in _torch.saved_tensors(module):
+                # A cast replaces buffers, so those are known by their shapes alone.
+                identity = id(tensor) if isinstance(tensor, nn.Parameter) else None
+                state[f"{path}.{name}".lstrip(".")] = identity, tensor.shape
         for a in self.sizes:
             if a.owner is a.module:  # A config may be shared with other models.
                 state[f"{self.paths[a.module]}.{a.path}"] = vars(a.owner).get(a.name)
@@ -113,7 +117,9 @@ class Structure:
     def check_fresh(self) -> None:
         now = self._snapshot()
         if now != self._state:
-            changed = next(key for key in (*self._state, *now) if now.get(key) != self._state.get(key))
+            changed = next(
+                key for key in (*self._state, *now) if now.get(key) != self._state.get(key)
+            )
             raise RuntimeError(
                 f"This graph is stale: {changed} was changed, and not through the graph. "
                 "Call `fg.trace` again."
@@ -132,9 +138,10 @@ class Structure:
         finally:
             _assign(before)
 
-    def run(self) -> list[Tensor]:
+    def run(self, values: bool) -> list[Tensor]:
+        """Run the example. Without `values`, only the shapes of its outputs are right."""
         try:
-            return rerun(self.model, self.example, self.record)
+            return rerun(self.model, self.example, self.record, self.record.hollow and not values)
         except Exception as error:
             raise RuntimeError(
                 f"Nothing was edited, because the example did not run as traced: {error}\n"
@@ -144,21 +151,25 @@ class Structure:
             ) from error
 
     def commit(
-        self, transaction: Transaction, sizes: Mapping[Atom, int], optimizer: Any, also: Any
+        self,
+        transaction: Transaction,
+        sizes: Mapping[Atom, int],
+        optimizer: Any,
+        also: Any,
+        values: bool = False,
     ) -> list[Tensor]:
         """Apply the staged edits, after which atoms have `sizes`. Returns the example's outputs."""
         outputs: list[Tensor] = []
         with self.resized(sizes):
-            for slot, _ in self.touched(sizes):
-                for layer in slot.layers:
-                    transaction.refresh(layer)
+            for layer in {layer: 0 for slot, _ in self.touched(sizes) for layer in slot.layers}:
+                transaction.refresh(layer)
             for (module, path), value in self._attributes(sizes).items():
                 transaction.set(module, path, value, record=True)
             transaction.commit(
                 optimizer=optimizer,
                 also=also,
                 root=self.model,
-                check=lambda: outputs.extend(self.run()),
+                check=lambda: outputs.extend(self.run(values)),
             )
         _assign(sizes)
         self._state = self._snapshot()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,49 +16,54 @@ from ..resize.layers import rule_for
 from ..tensor import Bits, FlexTensor, Signs
 from . import attributes, dims
 from .dims import Atom, Dim
+from .hollow import NeedsValues
 from .record import Call, Op, Record, Slot, Step, Value
 from .rules import lookup
 from .sandbox import copy_example, sandbox, tensors_in
 from .sizes import Attribute, Ledger, Size
-from .watcher import TensorMap, Watcher, flat
+from .tensor_map import TensorMap
+from .watcher import Watcher, flat
 
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
 def record_model(model: nn.Module, example: Any, held: list[Attribute]) -> Record:
     """Trace in eval mode, and in training mode too if that may reach more parameters."""
-    record = Record(Ledger(), list(_slots(model)))
-    _Tracer(model, record).run(example, held, training=False)
+    record = Record(Ledger(), list(_slots(model)), hollow=True)
+    try:
+        _Tracer(model, record).run(example, held, training=False)
+    except (NeedsValues, Exception):
+        record = Record(Ledger(), list(_slots(model)), hollow=False)
+    if not record.hollow:
+        _Tracer(model, record).run(example, held, training=False)
     if any(slot.is_parameter and not slot.reached for slot in record.slots):
-        try:
+        with suppress(Exception):  # Training may need other inputs, such as targets.
             _Tracer(model, record).run(example, held, training=True)
-        except Exception:  # Training may need other inputs, such as targets.
-            pass
     return record
 
 
 def _slots(model: nn.Module) -> Iterator[Slot]:
     slots: dict[int, Slot] = {}
     for prefix, module in model.named_modules():
-        buffers = module.named_buffers(recurse=False)
-        saved = [(name, buffer) for name, buffer in buffers if _torch.is_saved_buffer(module, name)]
-        for name, tensor in [*module.named_parameters(recurse=False), *saved]:
+        for name, tensor in _torch.saved_tensors(module):
             path = f"{prefix}.{name}".lstrip(".")
             if nn.parameter.is_lazy(tensor):
                 raise ValueError(f"{path} has no shape yet. Run the model once before tracing it.")
             if id(tensor) not in slots:
                 shape = tuple(map(Atom, tensor.shape))
-                slots[id(tensor)] = Slot(path, module, name, shape, isinstance(tensor, nn.Parameter))
+                slots[id(tensor)] = Slot(
+                    path, module, name, shape, isinstance(tensor, nn.Parameter)
+                )
     for layer in filter(rule_for, model.modules()):
-        for tensor in (*layer.parameters(), *layer.buffers()):
-            if id(tensor) in slots:
+        for part in layer.modules():
+            for _, tensor in _torch.saved_tensors(part):
                 slots[id(tensor)].layers.append(layer)
     yield from slots.values()
 
 
 class _Tracer(Watcher):
     def __init__(self, model: nn.Module, record: Record) -> None:
-        super().__init__(model)
+        super().__init__(record, record.hollow)
         self.model, self.record, self.ledger = model, record, record.ledger
         self.names = {module: name or "the model" for name, module in model.named_modules()}
         self.stack: list[tuple[nn.Module, list[Value]]] = [(model, [])]
@@ -68,6 +73,7 @@ class _Tracer(Watcher):
 
     def run(self, example: Any, held: list[Attribute], training: bool) -> None:
         args, kwargs = copy_example(example)
+        self.hollow = None if training else self.hollow
         with sandbox(self.model, training), ExitStack() as stack:
             for slot in self.record.slots:
                 binary = isinstance(slot.tensor, Signs)

@@ -2,46 +2,65 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch
 from . import dims
+from .hollow import Hollow, NeedsValues
 from .record import Record
-from .rules import MOVES, op_name
+from .rules import MOVES, lookup, op_name
 from .sandbox import copy_example, sandbox, tensors_in
-
-T = TypeVar("T")
+from .tensor_map import TensorMap
 
 # These tell nothing that an edit changes, or nothing that the model can compute with.
 _METADATA = frozenset(
-    """dtype device layout ndim dim ndimension stride storage_offset element_size get_device grad
-    grad_fn is_contiguous is_floating_point is_complex is_cuda is_cpu is_meta is_mps is_xpu is_leaf
-    is_nested is_sparse is_quantized is_mkldnn is_inference names hash repr format register_hook
-    retain_grad version set_grad_enabled""".split()
+    [
+        "dtype",
+        "device",
+        "layout",
+        "ndim",
+        "dim",
+        "ndimension",
+        "stride",
+        "storage_offset",
+        "element_size",
+        "get_device",
+        "grad",
+        "grad_fn",
+        "is_contiguous",
+        "is_floating_point",
+        "is_complex",
+        "is_cuda",
+        "is_cpu",
+        "is_meta",
+        "is_mps",
+        "is_xpu",
+        "is_leaf",
+        "is_nested",
+        "is_sparse",
+        "is_quantized",
+        "is_mkldnn",
+        "is_inference",
+        "names",
+        "hash",
+        "repr",
+        "format",
+        "register_hook",
+        "retain_grad",
+        "version",
+        "set_grad_enabled",
+    ]
 )
-SIZES = frozenset("shape size numel nelement len".split())
+SIZES = frozenset(["shape", "size", "numel", "nelement", "len"])
 # Through these, a tensor's values can choose the ops that follow, or their shapes.
-_BRANCHES = frozenset("nonzero argwhere unique unique_consecutive masked_select bincount".split())
-
-
-class TensorMap(Generic[T]):
-    """A map from tensors, by identity, that lets them be freed."""
-
-    def __init__(self) -> None:
-        self._entries: dict[int, tuple[weakref.ref[Tensor], T]] = {}
-
-    def __setitem__(self, tensor: Tensor, value: T) -> None:
-        self._entries[id(tensor)] = weakref.ref(tensor), value
-
-    def get(self, tensor: Tensor) -> T | None:
-        entry = self._entries.get(id(tensor))
-        return entry[1] if entry and entry[0]() is tensor else None
+_BRANCHES = frozenset(
+    ["nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount"]
+)
 
 
 def flat(items: Iterable[Any]) -> Iterator[Any]:
@@ -55,14 +74,18 @@ def flat(items: Iterable[Any]) -> Iterator[Any]:
 
 
 class Watcher(TorchFunctionMode):
-    """Sees each torch call of a model, and each op that TorchScript or C++ runs behind them."""
+    """Sees each torch call of a model, and each op that TorchScript or C++ runs behind them.
 
-    def __init__(self, model: nn.Module) -> None:
+    A `hollow` run raises `NeedsValues` as soon as more than its shapes could matter.
+    """
+
+    def __init__(self, record: Record, hollow: bool) -> None:
         super().__init__()
+        self.hollow = Hollow() if hollow else None
         self._behind = _torch.DispatchWatcher(self._hidden)
         self._learned: TensorMap[bool] = TensorMap()
-        for parameter in model.parameters():
-            self._learned[parameter] = True
+        for slot in record.slots:
+            self._learned[slot.tensor] = slot.is_parameter
         # Once learned values have steered the run, an edit may change the rest of it.
         self.steered = False
 
@@ -81,7 +104,7 @@ class Watcher(TorchFunctionMode):
         return self.call(op_name(func), func, args, kwargs, hidden=True)
 
     def call(self, name: str, func: Any, args: Any, kwargs: Any, hidden: bool = False) -> Any:
-        result = func(*args, **kwargs)
+        result = self.hollow(name, func, args, kwargs) if self.hollow else func(*args, **kwargs)
         if name in SIZES or (name == "requires_grad" and isinstance(result, bool)):
             return self.sizes(name, args, kwargs, result)
         arguments = list(flat((*args, *kwargs.values())))
@@ -97,6 +120,10 @@ class Watcher(TorchFunctionMode):
                 or (name == "where" and len(arguments) == 1)
                 or (name == "getitem" and any(tensor is not args[0] for tensor in learned))
             )
+            if self.hollow and (
+                self.steered or not lookup(name) or not all(map(Tensor.is_floating_point, results))
+            ):
+                raise NeedsValues
             if results and not (self.steered or hidden or name in MOVES):
                 self.step(name, results)
         return result
@@ -118,8 +145,8 @@ class Mismatch(Exception):
 
 
 class _Checker(Watcher):
-    def __init__(self, model: nn.Module, record: Record) -> None:
-        super().__init__(model)
+    def __init__(self, record: Record, hollow: bool) -> None:
+        super().__init__(record, hollow)
         self.expected = iter(record.steps)
 
     def step(self, name: str, results: list[Tensor]) -> None:
@@ -137,10 +164,17 @@ def _compare(what: str, results: list[Tensor], expected: list[tuple[dims.Dim, ..
         raise Mismatch(f"{what} gives the shapes {got} instead of {wanted}")
 
 
-def rerun(model: nn.Module, example: Any, record: Record) -> list[Tensor]:
-    """The example's outputs. Raises unless the traced ops run, with the shapes that dims predict."""
+def rerun(model: nn.Module, example: Any, record: Record, hollow: bool) -> list[Tensor]:
+    """The example's outputs. Raises unless the traced ops run, with the predicted shapes."""
+    if hollow:
+        with suppress(NeedsValues, Exception):
+            return _rerun(model, example, record, hollow=True)
+    return _rerun(model, example, record, hollow=False)
+
+
+def _rerun(model: nn.Module, example: Any, record: Record, hollow: bool) -> list[Tensor]:
     args, kwargs = copy_example(example)
-    checker = _Checker(model, record)
+    checker = _Checker(record, hollow)
     with sandbox(model):
         with checker.watching():
             output = model(*args, **kwargs)

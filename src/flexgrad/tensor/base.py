@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function
 
 from .. import _torch
 from .._torch import without_function_rules
@@ -339,6 +340,8 @@ def as_storage(name: str, tensor: object) -> Tensor:
 def _differentiable(decode: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
     @wraps(decode)
     def unpack(self: FlexTensor) -> Tensor:
+        if _torch.function_mode_is_active():
+            return handle_torch_function(unpack, (), self)
         with without_function_rules():
             with torch.no_grad():
                 values = decode(self._resolved()).to(self.dtype)

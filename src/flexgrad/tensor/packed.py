@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function
 
 from .. import kernels
-from .._torch import without_function_rules
+from .._torch import function_mode_is_active, without_function_rules
 from .arguments import as_tensor, gradient_dtype
 from .attributes import StoredField
 from .base import FlexTensor, as_storage, plain
@@ -134,10 +135,14 @@ class Packed(FlexTensor):
 
     def bits(self) -> Bits:
         """The same storage read as 0 and 1."""
+        if function_mode_is_active():
+            return handle_torch_function(Packed.bits, (), self)
         return self._read_as(Bits)
 
     def signs(self) -> Signs:
         """The same storage read as -1 and +1."""
+        if function_mode_is_active():
+            return handle_torch_function(Packed.signs, (), self)
         return self._read_as(Signs)
 
     def _read_as(self, cls: type[_P]) -> _P:

@@ -20,7 +20,7 @@ def _values(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Value]:
     special_erf special_ndtr dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout
     feature_alpha_dropout floordiv floor_divide mod and or xor invert lshift rshift absolute clip
     greater greater_equal less less_equal not_equal isfinite isclose arctan arctan2 arcsin arccos
-    masked_fill copy fill zero bernoulli uniform normal polar complex real imag rsub""")
+    bits masked_fill copy fill zero bernoulli uniform normal polar complex real imag rsub""")
 def pointwise(op: Op, *args: Any, **kwargs: Any) -> tuple[Dim, ...]:
     return op.broadcast(*(value.dims for value in _values(args, kwargs)))
 
@@ -52,7 +52,7 @@ def divide(op: Op, *args: Any, **kwargs: Any) -> Value:
     return values[0].moved(pointwise(op, *values))
 
 
-@on("sign")
+@on("sign signs")
 def sign(op: Op, input: Value, *_: Any, **__: Any) -> Value:
     return replace(input, binary=True, slot=None)
 

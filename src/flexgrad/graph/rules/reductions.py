@@ -16,7 +16,9 @@ def _reduced(op: Op, input: Value, dim: Any) -> tuple[list[Dim], tuple[Dim, ...]
     gone = axes(dim, input.ndim)
     kept = len(op.shapes[0]) == input.ndim
     rest = [(op.fixed(1) if i in gone else old) for i, old in enumerate(input.dims)]
-    return [input.dims[i] for i in gone], tuple(d for i, d in enumerate(rest) if kept or i not in gone)
+    return [input.dims[i] for i in gone], tuple(
+        d for i, d in enumerate(rest) if kept or i not in gone
+    )
 
 
 @on("sum")
@@ -88,7 +90,10 @@ def weight_norm(op: Op, v: Value, g: Value, dim: int = 0) -> Value:
 
 def _channelwise(op: Op, channels: Dim, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     vectors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Value)]
-    op.tie(channels, *(op.product(*vector.dims) if vector.ndim > 1 else vector.dims[0] for vector in vectors))
+    op.tie(
+        channels,
+        *(op.product(*vector.dims) if vector.ndim > 1 else vector.dims[0] for vector in vectors),
+    )
 
 
 @on("batch_norm instance_norm")

@@ -17,7 +17,21 @@ R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 MOVES: set[str] = set()  # ops that only rearrange or cast
 
-_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
+_OPERATORS = [
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+]
 _ALIASES = {prefix + name: name for name in _OPERATORS for prefix in "ri"}
 
 
@@ -33,7 +47,9 @@ def _name(func: Any) -> str:
     name = func if isinstance(func, str) else _torch.operator_name(func)
     if name is None:
         package = (getattr(func, "__module__", None) or "torch").partition(".")[0]
-        name = func.__name__ if package in ("torch", "flexgrad") else f"{package}.{func.__name__}"
+        # A storage type's `unpack` may be anyone's.
+        ours = package in ("torch", "flexgrad") or func.__name__ == "unpack"
+        name = func.__name__ if ours else f"{package}.{func.__name__}"
     name = name.removeprefix("aten::").strip("_")
     return _ALIASES.get(name, name)
 

@@ -112,7 +112,11 @@ def expand(op: Op, input: Value, *sizes: Any, size: Any = None) -> Value:
         else:
             op.pin(dim, why="broadcasts it")
             copies = op.new(count)
-            if new and isinstance(copies, Atom) and copies is not getattr(count, "expression", None):
+            if (
+                new
+                and isinstance(copies, Atom)
+                and copies is not getattr(count, "expression", None)
+            ):
                 copies.blocks, copies.origin = new[-1], op.label  # as keys are repeated for heads
             new.append(copies)
     return input.moved(new)
@@ -138,7 +142,9 @@ def repeat(op: Op, input: Value, *counts: Any) -> Value:
 
 
 @on("repeat_interleave", moves=True)
-def repeat_interleave(op: Op, input: Value, repeats: Any, dim: Any = None, **_: Any) -> Value | None:
+def repeat_interleave(
+    op: Op, input: Value, repeats: Any, dim: Any = None, **_: Any
+) -> Value | None:
     if dim is None or not isinstance(repeats, int):
         return None
     new = list(input.dims)

@@ -1,0 +1,47 @@
+"""Running a model for its shapes alone: the costly ops run on an empty batch, and give zeros."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from .tensor_map import TensorMap
+
+# The argument whose dim 0 is a batch. The next one is the weight.
+_PRODUCTS = {"linear": 0, "addmm": 1} | {
+    f"conv{kind}{n}d": 0 for kind in ("", "_transpose") for n in (1, 2, 3)
+}
+_KEEP_SHAPE = ("batch_norm", "relu", "gelu", "silu")
+
+
+class NeedsValues(BaseException):
+    """Not an `Exception`, so that the model's own handlers let it pass."""
+
+
+class Hollow:
+    def __init__(self) -> None:
+        self._made: TensorMap[bool] = TensorMap()
+
+    def __call__(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        at = _PRODUCTS.get(name, 0)
+        if name in _PRODUCTS:
+            skip = len(args) > at + 1 and _is_batched(*args[at : at + 2])
+        else:
+            skip = name in (*_KEEP_SHAPE, "max_pool2d") and args and self._made.get(args[0])
+        if not skip:
+            return func(*args, **kwargs)
+        batch = args[at]
+        if name in _KEEP_SHAPE:
+            result = batch.detach()
+        else:
+            empty = func(*args[:at], batch[:0], *args[at + 1 :], **kwargs)
+            result = empty.new_zeros(len(batch), *empty.shape[1:])
+        self._made[result] = True
+        return result
+
+
+def _is_batched(batch: Any, weight: Any) -> bool:
+    plain = type(batch) is Tensor and type(weight) in (Tensor, nn.Parameter)
+    # On an accelerator products are cheap, and a failed assertion about values is fatal.
+    return plain and batch.is_cpu and batch.ndim >= weight.ndim > 1

@@ -1,0 +1,22 @@
+"""A map from tensors, by identity, that lets them be freed."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Generic, TypeVar
+
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class TensorMap(Generic[T]):
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Tensor], T]] = {}
+
+    def __setitem__(self, tensor: Tensor, value: T) -> None:
+        self._entries[id(tensor)] = weakref.ref(tensor), value
+
+    def get(self, tensor: Tensor) -> T | None:
+        entry = self._entries.get(id(tensor))
+        return entry[1] if entry and entry[0]() is tensor else None
