@@ -8,7 +8,7 @@ NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 demo: .venv/demo.stamp
 	$(BIN)/python examples/demo.py $(ARGS)
 
-test: .venv/dev.stamp
+test: .venv/timm.stamp
 	$(BIN)/python -m pytest -q -n 2 $(ARGS)
 
 lint: .venv/dev.stamp
@@ -19,6 +19,11 @@ lint: .venv/dev.stamp
 # The script says which packages each way needs.
 check-native:
 	tests/kernels/check_native.sh $(or $(ARGS),sanitize serial avx512 dispatch neon)
+
+# timm's dependencies would replace torch, and the tests need none of them that is not here.
+.venv/timm.stamp: .venv/dev.stamp
+	$(BIN)/pip install -q --no-deps timm
+	touch $@
 
 .venv/torch.stamp:
 	$(PYTHON) -m venv .venv

@@ -44,10 +44,15 @@ class Growth:
         self.outgoing: dict[tuple[Slot, int], bool] = {}  # whether each is binary
         self.mixers: list[str] = []
         self.binary_readers: list[str] = []
-        uses = structure.uses[atom]
+        axes: dict[Slot, list[int]] = {}
+        for slot, axis in structure.uses[atom]:
+            axes.setdefault(slot, []).append(axis)
         for read in structure.reads.get(atom, ()):
-            found = [(slot, axis) for slot, axis in uses if slot in read.weights]
-            found = [(slot, axis) for slot, axis in found if slot.dims[axis] is read.dim] or found
+            found = [(slot, axis) for slot in read.weights for axis in axes.get(slot, ())]
+            # A weight may have the atom in its rows too, as a recurrent one does.
+            found = [
+                (s, axis) for s, axis in found if s.dims[axis] is read.dim or read.dim not in s.dims
+            ]
             self.outgoing.update(dict.fromkeys(found, read.binary))
             if not found:
                 self.mixers.append(read.op)
@@ -126,8 +131,8 @@ class Growth:
             )
         if self.binary_readers:
             notes.append(
-                f"{self.binary_readers[0]} has binary weights, which cannot be zero. New units come "
-                f"in pairs that cancel{', and one is left over' * (self.count % 2)}."
+                f"{self.binary_readers[0]} has binary weights, which cannot be zero. New units "
+                f"come in pairs that cancel{', and one is left over' * (self.count % 2)}."
             )
         if change:
             notes.append(f"The example's outputs changed by up to {change:.3g}.")

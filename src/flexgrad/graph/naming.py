@@ -21,7 +21,9 @@ from .sizes import Attribute
 _HEADS = re.compile(r"(^|_)(n|num|nb)_?(\w+_)?heads?($|_)|(^|attention_|kv_)heads$")
 _SHARED_HEADS = re.compile(r"key_value|kv")
 _REPEATS = re.compile(r"(key_value|kv)_groups|^n_rep|queries_per_kv")
-_HEAD_WIDTH = re.compile(r"head_(dim|size)|dim_(per_)?head|^d_(head|kv?)$|key_value_proj_dim")
+_HEAD_WIDTH = re.compile(
+    r"(?<!all_)head_(dim|size)|dim_(per_)?head|^d_(head|kv?)$|key_value_proj_dim"
+)
 _ALL_HEADS = re.compile(r"all_head|inner_dim|attn_dim|split_size|^(q|kv)_(size|dim)$")
 _INNER = re.compile(r"intermediate|inner|d_ff|ffn|mlp|feed_?forward|mid|hidden_(feat|dim|chan)")
 _WIDTH = re.compile(

@@ -43,7 +43,7 @@ def find_groups(
                 groups[atom] = Group(structure, name, dim, atom)
     # Either blocks go or their members, as either key heads go or some of the queries of each.
     for atom in [atom for atom in groups if atom.blocks]:
-        outer = [block for block in dims.atoms(atom.blocks) if block in groups]  # type: ignore[arg-type]
+        outer = groups.keys() & dims.atoms(atom.blocks)  # type: ignore[arg-type]
         if atom in groups and outer:
             nearer = _miss(atom, ratio) <= min(_miss(block, ratio) for block in outer)
             for loser in outer if nearer else [atom]:

@@ -36,6 +36,14 @@ class Structure:
         equations = record.ledger.equations
         sides = [*(("sub", e.left, e.right) for e in equations), *record.named.values()]
         read = {leaf for side in sides for leaf in leaves(side) if isinstance(leaf, Attribute)}
+        # A convolution with as many groups as channels could not tell by itself which have changed.
+        read |= {
+            a
+            for a in held
+            if a.name.endswith("_channels")
+            and vars(a.owner).get("groups", 1) != 1
+            and rule_for(a.owner)
+        }
         for dim, why in record.grow_only:
             if not isinstance(dims.find(dim), Atom) and "output" not in why:
                 dims.pin(dim, why)  # New entries would come between the old ones.
@@ -62,6 +70,7 @@ class Structure:
         self.sizes = {a: [size] for a, size in known.items() if symbols(size)}
         for attribute, options in naming.by_name(unread, model, record, self.uses).items():
             self.sizes[attribute] = [expand(option, {}) for option in options]
+        self.told_by_shapes = set(filter(attributes.layer_keeps, self.sizes))
         self._state = self._snapshot()
 
     def pins(self, dim: Dim) -> list[str]:
@@ -79,7 +88,7 @@ class Structure:
 
     def attributes_of(self, atom: Atom) -> list[Attribute]:
         following = [a for a, sizes in self.sizes.items() if any(atom in symbols(s) for s in sizes)]
-        return [attribute for attribute in following if not attributes.layer_keeps(attribute)]
+        return [attribute for attribute in following if attribute not in self.told_by_shapes]
 
     def outputs_of(self, layer: nn.Module) -> Dim | None:
         """The dim of the layer's outputs that its parameters size."""
@@ -99,7 +108,11 @@ class Structure:
             return count > 0 and not dims.is_pinned(dim), count
 
         best = max(reversed(call.outputs[0].dims), key=rank, default=None)
-        return best if best and rank(best)[1] else None
+        if best and rank(best)[1]:
+            return best
+        # An op that pins everything ties nothing, and its weights know the reason.
+        slots = (self.slots[id(parameter)] for parameter in layer.parameters())
+        return next((dim for slot in slots for dim in slot.dims[:1] if dims.is_pinned(dim)), None)
 
     def _snapshot(self) -> dict[str, Any]:
         state: dict[str, Any] = {}
@@ -163,8 +176,7 @@ class Structure:
         with self.resized(sizes):
             for layer in {layer: 0 for slot, _ in self.touched(sizes) for layer in slot.layers}:
                 transaction.refresh(layer)
-            for (module, path), value in self._attributes(sizes).items():
-                transaction.set(module, path, value, record=True)
+            self._stage_attributes(transaction, sizes)
             transaction.commit(
                 optimizer=optimizer,
                 also=also,
@@ -175,17 +187,17 @@ class Structure:
         self._state = self._snapshot()
         return outputs
 
-    def _attributes(self, changed: Mapping[Atom, int]) -> dict[tuple[nn.Module, str], Any]:
+    def _stage_attributes(self, transaction: Transaction, changed: Mapping[Atom, int]) -> None:
         values: dict[tuple[nn.Module, str], Any] = {}
         for attribute, options in self.sizes.items():
             if all(symbols(option).isdisjoint(changed) for option in options):
                 continue
             value, *others = set(map(evaluate, options))
-            if not others and not attributes.layer_keeps(attribute):
+            if not others:
                 key = attribute.module, attribute.path
                 held = values.get(key, tensor_of(*key))
                 values[key] = attributes.with_value(held, attribute.index, int(value))
-        return values
+                transaction.set(*key, values[key], record=attribute not in self.told_by_shapes)
 
 
 def _assign(sizes: Mapping[Atom, int]) -> None:

@@ -61,6 +61,11 @@ def _slots(model: nn.Module) -> Iterator[Slot]:
     yield from slots.values()
 
 
+def _storage(tensor: Tensor) -> list[Tensor]:
+    names = tensor.stored if isinstance(tensor, FlexTensor) else ()
+    return [vars(tensor)[name] for name in names if name in vars(tensor)]
+
+
 class _Tracer(Watcher):
     def __init__(self, model: nn.Module, record: Record) -> None:
         super().__init__(record, record.hollow)
@@ -114,21 +119,24 @@ class _Tracer(Watcher):
 
     def _bind(self, tensor: Tensor, value: Value) -> None:
         self.values[tensor] = value
-        if isinstance(tensor, FlexTensor):
-            for name in tensor.stored:
-                if (storage := vars(tensor).get(name)) is not None:
-                    self.packed[storage] = value
+        for storage in _storage(tensor):
+            self.packed[storage] = value
+
+    def _pin_storage(self, value: Value) -> None:
+        for dim in value.dims:
+            dims.pin(dim, f"{self._where()} computes on packed storage")
+        if value.slot:
+            value.slot.reached = True
 
     def _value(self, tensor: Tensor) -> Value:
         value = self.values.get(tensor)
         if value is None:
             why = f"{self._where()} combines it with a tensor that is not in the state dict"
             self.values[tensor] = value = Value(tuple(Atom(n, why) for n in tensor.shape))
+            for storage in self._known(_storage(tensor)):
+                self._pin_storage(storage)
         if owner := self.packed.get(tensor):
-            for dim in owner.dims:
-                dims.pin(dim, f"{self._where()} computes on packed storage")
-            if owner.slot:
-                owner.slot.reached = True
+            self._pin_storage(owner)
         if value.slot:
             value.slot.reached = True
         for dim, why in value.counts:

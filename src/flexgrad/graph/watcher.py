@@ -13,54 +13,18 @@ from .. import _torch
 from . import dims
 from .hollow import Hollow, NeedsValues
 from .record import Record
-from .rules import MOVES, lookup, op_name
+from .rules import MOVES, lookup, names, op_name
 from .sandbox import copy_example, sandbox, tensors_in
 from .tensor_map import TensorMap
 
 # These tell nothing that an edit changes, or nothing that the model can compute with.
-_METADATA = frozenset(
-    [
-        "dtype",
-        "device",
-        "layout",
-        "ndim",
-        "dim",
-        "ndimension",
-        "stride",
-        "storage_offset",
-        "element_size",
-        "get_device",
-        "grad",
-        "grad_fn",
-        "is_contiguous",
-        "is_floating_point",
-        "is_complex",
-        "is_cuda",
-        "is_cpu",
-        "is_meta",
-        "is_mps",
-        "is_xpu",
-        "is_leaf",
-        "is_nested",
-        "is_sparse",
-        "is_quantized",
-        "is_mkldnn",
-        "is_inference",
-        "names",
-        "hash",
-        "repr",
-        "format",
-        "register_hook",
-        "retain_grad",
-        "version",
-        "set_grad_enabled",
-    ]
-)
-SIZES = frozenset(["shape", "size", "numel", "nelement", "len"])
-# Through these, a tensor's values can choose the ops that follow, or their shapes.
-_BRANCHES = frozenset(
-    ["nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount"]
-)
+_METADATA = names("""dtype device layout ndim dim ndimension stride storage_offset element_size
+    get_device grad grad_fn is_contiguous is_floating_point is_complex is_cuda is_cpu is_meta is_mps
+    is_xpu is_leaf is_nested is_sparse is_quantized is_mkldnn is_inference names hash repr format
+    register_hook retain_grad version set_grad_enabled""")
+_SIZES = names("shape size numel nelement len")
+# Through these, a tensor's values choose the shapes that follow.
+_BRANCHES = names("nonzero argwhere unique unique_consecutive masked_select bincount")
 
 
 def flat(items: Iterable[Any]) -> Iterator[Any]:
@@ -105,7 +69,7 @@ class Watcher(TorchFunctionMode):
 
     def call(self, name: str, func: Any, args: Any, kwargs: Any, hidden: bool = False) -> Any:
         result = self.hollow(name, func, args, kwargs) if self.hollow else func(*args, **kwargs)
-        if name in SIZES or (name == "requires_grad" and isinstance(result, bool)):
+        if name in _SIZES or (name == "requires_grad" and isinstance(result, bool)):
             return self.sizes(name, args, kwargs, result)
         arguments = list(flat((*args, *kwargs.values())))
         results = [item for item in flat([result]) if isinstance(item, Tensor)]

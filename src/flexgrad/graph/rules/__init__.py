@@ -5,7 +5,7 @@ import functools
 import torch
 
 from . import attention, elementwise, indexing, layers, products, recurrent, reductions, shape
-from .registry import MOVES, RULES, Rule, op_name, rule
+from .registry import MOVES, RULES, Rule, names, op_name, rule
 
 __all__ = [
     "MOVES",
@@ -14,6 +14,7 @@ __all__ = [
     "indexing",
     "layers",
     "lookup",
+    "names",
     "op_name",
     "products",
     "recurrent",

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..dims import Dim
 from ..record import Op, Value
-from .registry import on, spread
+from .registry import counted, on, spread
 
 
 def _values(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Value]:
@@ -73,7 +73,7 @@ def like(op: Op, input: Value, *_: Any, **__: Any) -> tuple[Dim, ...]:
 
 @on("zeros ones empty rand randn", moves=True)
 def filled(op: Op, *sizes: Any, size: Any = None, **_: Any) -> tuple[Dim, ...]:
-    return tuple(map(op.new, spread(sizes, size)))
+    return tuple(map(op.new, counted(spread(sizes, size), op.shapes[0])))
 
 
 @on("full", moves=True)

@@ -29,7 +29,8 @@ def total(op: Op, input: Value, dim: Any = None, *_: Any, **__: Any) -> tuple[Di
     return rest
 
 
-@on("mean nanmean nansum prod amax amin logsumexp any all var std var_mean std_mean aminmax")
+@on("""mean nanmean nansum prod amax amin logsumexp any all is_all_true is_any_true var std
+    var_mean std_mean aminmax""")
 def statistic(op: Op, input: Value, dim: Any = None, *_: Any, **__: Any) -> list[tuple[Dim, ...]]:
     gone, rest = _reduced(op, input, None if isinstance(dim, bool) else dim)
     op.mix(*gone)

@@ -17,21 +17,12 @@ R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 MOVES: set[str] = set()  # ops that only rearrange or cast
 
-_OPERATORS = [
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-]
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_OPERATORS = names("add sub mul div truediv floordiv mod pow and or xor lshift rshift")
 _ALIASES = {prefix + name: name for name in _OPERATORS for prefix in "ri"}
 
 
@@ -71,17 +62,22 @@ def rule(*ops: str | Callable[..., Any]) -> Callable[[R], R]:
     return register
 
 
-def on(names: str, moves: bool = False) -> Callable[[R], R]:
+def on(ops: str, moves: bool = False) -> Callable[[R], R]:
     """`rule` for the built-in table, with names separated by spaces."""
     if moves:
-        MOVES.update(names.split())
-    return rule(*names.split())
+        MOVES.update(names(ops))
+    return rule(*names(ops))
 
 
 def axes(dim: int | Sequence[int] | None, ndim: int) -> list[int]:
     """The axes that a `dim` argument names: all of them if it is None or empty."""
     named = [dim] if isinstance(dim, int) else dim
     return sorted(axis % ndim for axis in named) if named and ndim else list(range(ndim))
+
+
+def counted(sizes: Sequence[Any], shape: Sequence[int]) -> list[int]:
+    """`sizes`, where one that was given as a tensor or a NumPy number becomes a constant."""
+    return [size if isinstance(size, int) else n for size, n in zip(sizes, shape, strict=True)]
 
 
 def spread(args: Sequence[Any], keyword: Any = None) -> Sequence[Any]:

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from .. import dims
 from ..dims import Atom, Dim
 from ..record import Op, Value
-from .registry import axes, on, spread
+from .registry import axes, counted, on, spread
 
 
 def _regroup(op: Op, old: Sequence[Dim], sizes: Sequence[int], actual: Sequence[int]) -> list[Dim]:
     """New dims of `sizes` over the same entries as `old`."""
     single = [dim for dim in old if dims.size(dim) == 1 and not dims.is_pinned(dim)]
     new: list[Dim] = []
-    for size, count in zip(sizes, actual, strict=True):
+    for size, count in zip(counted(sizes, actual), actual, strict=True):
         if count == 1 and len(single) == 1 and getattr(size, "expression", None) is single[0]:
             new.append(op.new(size))
         else:
@@ -31,8 +33,8 @@ def _regroup(op: Op, old: Sequence[Dim], sizes: Sequence[int], actual: Sequence[
 @on("view reshape unsafe_view", moves=True)
 def view(op: Op, input: Value, *sizes: Any, size: Any = None, shape: Any = None) -> Value | None:
     asked = spread(sizes, size or shape)
-    if not all(isinstance(size, int) for size in asked):
-        return None  # a view as another dtype
+    if isinstance(asked[0], torch.dtype):
+        return None
     return input.moved(_regroup(op, input.dims, asked, op.shapes[0]))
 
 
@@ -101,7 +103,7 @@ def squeeze(op: Op, input: Value, *named: Any, dim: Any = None) -> Value:
 
 @on("expand broadcast_to", moves=True)
 def expand(op: Op, input: Value, *sizes: Any, size: Any = None) -> Value:
-    asked = spread(sizes, size)
+    asked = counted(spread(sizes, size), op.shapes[0])
     old = [*(op.fixed(1) for _ in range(len(asked) - input.ndim)), *input.dims]
     new: list[Dim] = []
     for dim, count in zip(old, asked, strict=True):

@@ -1,0 +1,68 @@
+"""Oracles that know nothing of the graph's insides."""
+
+import copy
+import warnings
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+
+class Net(nn.Module):
+    """A model from a function of itself and its inputs, and its attributes."""
+
+    def __init__(self, function, **attributes):
+        super().__init__()
+        self.function = function
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+def scrambled(model):
+    """The model in float64 and eval mode, with no two weights alike."""
+    model.double().eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.1)
+        for name, buffer in model.named_buffers():
+            if "running" in name:
+                buffer.uniform_(0.5, 1.5)
+    return model
+
+
+def masked(original, pruned):
+    """A copy of `original` in which every weight that `pruned` has lost is zero."""
+    twin = copy.deepcopy(original)
+    with torch.no_grad():
+        for weight, kept in zip(twin.parameters(), pruned.parameters(), strict=True):
+            weight.mul_(torch.isin(weight, kept))
+    return twin
+
+
+def count(model):
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def snapshot(model):
+    """Everything about a model that an edit could change."""
+    tensors = {name: tensor.tolist() for name, tensor in model.state_dict().items()}
+    plain = (int, float, bool, tuple)
+    attributes = [{k: v for k, v in vars(m).items() if type(v) in plain} for m in model.modules()]
+    return tensors, attributes
+
+
+@contextmanager
+def unchanged(model):
+    before = snapshot(model)
+    yield
+    assert snapshot(model) == before
+
+
+@contextmanager
+def silent():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        yield
