@@ -5,6 +5,7 @@ The "grown" network starts at half the width, and is widened in place while it t
 
 import argparse
 import time
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,10 +65,14 @@ def training_bytes(model: nn.Module, optimizers: list, batch: torch.Tensor) -> i
     return sum({t.untyped_storage().data_ptr(): t.nbytes for t in held}.values())
 
 
-def widen(model: nn.Sequential, count: int, optimizers: list) -> None:
+def widen(model: nn.Sequential, example: torch.Tensor, count: int, optimizers: list) -> None:
     """Add units to both hidden layers, under the same optimizers and schedulers."""
-    for linear, norm, consumer in ((model[0], model[1], model[3]), (model[3], model[4], model[6])):
-        fg.grow([linear, norm, consumer], count, ["out", "out", "in"], optimizer=optimizers)
+    graph = fg.trace(model, example)
+    with warnings.catch_warnings():
+        # A binary weight cannot be zero, so the new units come in pairs that cancel.
+        warnings.filterwarnings("ignore", ".*binary weights")
+        for layer in (model[0], model[3]):
+            graph.grow(layer, count, optimizer=optimizers)
 
 
 def run(kind: str, data: demo_data.Data, recipe: Recipe, seed: int) -> str:
@@ -84,7 +89,7 @@ def run(kind: str, data: demo_data.Data, recipe: Recipe, seed: int) -> str:
     with tqdm(total=steps, desc=f"{kind:>6}", unit="step") as bar, fg.fallback("error"):
         for epoch in range(recipe.epochs):
             if later and epoch == recipe.epochs // 3:
-                widen(model, later, optimizers)
+                widen(model, data.train_x[:1], later, optimizers)
             for rows in torch.randperm(len(data.train_x)).split(recipe.batch)[:batches]:
                 model.zero_grad()
                 loss = F.cross_entropy(model(data.train_x[rows]), data.train_y[rows])

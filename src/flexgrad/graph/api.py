@@ -75,7 +75,7 @@ class Graph:
         """
         group = self.group(layer)
         count = _whole("count", count, minimum=0)
-        report = Report(*[self._parameters()] * 2)
+        report = Report(before := self._parameters(), before)
         if count:
             growth = Growth(self._structure, *units_to_add(self._structure, group, count))
             self._warn_of_unreached([growth.atom])
@@ -130,7 +130,7 @@ class Graph:
     def _remove(
         self, groups: list[Group], removal: layout.Removal, optimizer: Any, also: Any
     ) -> Report:
-        report = Report(*[self._parameters()] * 2)
+        report = Report(before := self._parameters(), before)
         for group in groups:
             gone = np.flatnonzero(~layout.kept(group._dim, removal, self._structure.blocks))
             if gone.size:

@@ -28,7 +28,7 @@ class Hollow:
         if name in _PRODUCTS:
             skip = len(args) > at + 1 and _is_batched(*args[at : at + 2])
         else:
-            skip = name in (*_KEEP_SHAPE, "max_pool2d") and args and self._made.get(args[0])
+            skip = name in (*_KEEP_SHAPE, "max_pool2d") and bool(args and self._made.get(args[0]))
         if not skip:
             return func(*args, **kwargs)
         batch = args[at]

@@ -57,7 +57,8 @@ def places(
         for i, factor in enumerate(factors):
             if dims.is_pinned(factor):
                 continue
-            own = list(range(i - len(blocks.get(factor, ())), i + 1))  # type: ignore[call-overload]
+            outer = blocks.get(factor, ()) if isinstance(factor, Atom) else ()
+            own = list(range(i - len(outer), i + 1))
             apart = [j for j, other in enumerate(factors) if j not in own and _is_apart(other)]
             rows = np.moveaxis(grid, apart + own, range(len(apart + own)))
             counts = [math.prod(grid.shape[j] for j in axes) for axes in (apart, own)]

@@ -5,7 +5,6 @@ An equation that is not then true for every size of those atoms pins them.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 
@@ -79,10 +78,13 @@ def expand(
 
 def evaluate(polynomial: Polynomial) -> Fraction | int:
     """Its value for the atoms' present sizes."""
-    return sum(
-        coefficient * math.prod(Fraction(atom.size) ** power for atom, power in monomial)  # type: ignore[union-attr]
-        for monomial, coefficient in polynomial.items()
-    )
+    total: Fraction | int = 0
+    for monomial, term in polynomial.items():
+        for atom, power in monomial:
+            assert isinstance(atom, Atom)
+            term *= atom.size**power if power > 0 else Fraction(atom.size) ** power
+        total += term
+    return total
 
 
 def symbols(polynomial: Polynomial) -> set[Symbol]:

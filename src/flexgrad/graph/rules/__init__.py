@@ -31,5 +31,5 @@ def lookup(name: str) -> Rule | None:
 @functools.cache
 def _tagged_pointwise(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
-    overloads = getattr(packet, "overloads", list)()
+    overloads: list[str] = getattr(packet, "overloads", list)()
     return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)

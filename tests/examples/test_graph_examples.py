@@ -1,0 +1,25 @@
+import re
+
+import transformers
+
+
+def figures(lines, pattern):
+    return [float(found.replace(",", "")) for found in re.findall(pattern, "\n".join(lines))]
+
+
+def test_a_growing_network_beats_its_small_twin_for_less_work_than_the_large(run, tmp_path):
+    lines = run("grow_network.py", "--epochs", 6, "--out", tmp_path / "plot.png")
+    small, _, growing = figures(lines, r"accuracy (\S+)%")
+    assert figures(lines, r"width +(\d+)") == [4, 64, 64] and growing > small + 10
+    assert figures(lines, r"work (\S+)")[2] < figures(lines, r"work (\S+)")[1]
+    assert (tmp_path / "plot.png").stat().st_size > 10_000
+
+
+def test_a_model_is_pruned_while_it_learns(run, tmp_path):
+    config = transformers.ResNetConfig(embedding_size=32, hidden_sizes=[96], depths=[1])
+    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
+    lines = run(
+        "prune_finetune.py", "--model", tmp_path, "--size", 16, "--stages", 1, "--steps", 60
+    )
+    before, after = figures(lines, r"(\S+) parameters")
+    assert after < 0.8 * before and figures(lines, r"accuracy (\S+)%")[-1] > 30
