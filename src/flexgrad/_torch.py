@@ -318,6 +318,12 @@ def changes_geometry(name: str) -> bool:
     )
 
 
+def is_batched(tensor: Tensor) -> bool:
+    """Whether a vmap, of either generation, holds a batch dim in this tensor."""
+    functorch = torch._C._functorch
+    return functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 # Whether this call runs inside `torch.func.grad`, `vmap` or one of their kin.

@@ -96,6 +96,7 @@ WRITES = [
     lambda t: t.fill_(BIG + 2),
     lambda t: t.fill_(torch.tensor(BIG + 2)),
     lambda t: t.zero_(),
+    lambda t: nn.init.constant_(t, BIG + 2),
     lambda t: t.copy_(torch.tensor([BIG + 2] * 4)),
     lambda t: t.__setitem__((0, 1), BIG + 2),
     lambda t: t.__setitem__(([0, 2], slice(1, 3)), BIG + 2),

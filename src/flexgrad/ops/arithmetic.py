@@ -9,11 +9,11 @@ from torch import Tensor
 
 from .._torch import tree_leaves, tree_map_only
 from ..tensor import Ints, Packed, rule, straight_through
+from ..tensor.arguments import exact_tensor
 from ..tensor.ints import needs_gradient
 from ..tensor.ranges import INTEGER_DTYPES
 from .integers import (
     as_ints,
-    exact_tensor,
     float_write_error,
     joint_dtype,
     lower_exactly,
@@ -228,6 +228,20 @@ def _pad(input: Ints, pad: Any, mode: str = "constant", value: Any = None) -> Te
         return torch.constant_pad_nd(input, pad, number)
     places = torch.arange(input.numel(), device=input.device).view(input.shape)
     return input.take(F.pad(places, pad, mode, value))
+
+
+@rule(torch.nn.init.constant_, on=Ints)
+def _constant(tensor: Ints, val: float) -> Tensor:
+    with torch.no_grad():
+        return tensor.fill_(val)
+
+
+@rule(torch.meshgrid, torch.cartesian_prod, on=Ints, pass_op=True)
+def _grid(func: Op, *tensors: Any, **kwargs: Any) -> Any:
+    """These insist on one dtype, which is the gradient's for Ints."""
+    dtype = joint_dtype(tensors)
+    tensors = tree_map_only(Tensor, lambda tensor: as_ints(tensor, dtype), tensors)
+    return lower_exactly(func, *tensors, **kwargs)
 
 
 @rule(*spellings("unique unique_consecutive"), on=Ints, pass_op=True)

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from .._torch import tree_leaves
 from ..tensor import Bits, Ints, rule
-from ..tensor.arguments import as_tensor, normalize_dim
+from ..tensor.arguments import as_tensor, exact_tensor, normalize_dim
 from ..tensor.ints import needs_gradient
-from .integers import exact_tensor, lower_exactly, refuse_lossy_write, spellings
-from .neighbours import Lookup, look_up
+from .integers import lower_exactly, refuse_lossy_write, spellings
+from .neighbours import Lookup, along, look_up
 from .positions import positions_of, with_raw_indices
 
 
@@ -85,6 +85,10 @@ def _getitem(x: Tensor, index: Any) -> Any:
             subscript[place] = tensor
         return table[tuple(subscript)]
 
+    others = [entry for entry in template if entry is not ... and entry != slice(None)]
+    if len(others) == len(indices) == 1 and isinstance(indices[0], Ints):
+        result = read(x, positions_of(indices[0]))  # first, for torch's errors
+        return look_up(along(x, dims[places[0]], indices[0].dim()), x, *indices, result=result)
     sizes = [x.shape[dims[place]] if 0 <= dims[place] < x.dim() else 0 for place in places]
     return look_up(Lookup(read, sizes, spanned), x, *indices)
 
@@ -127,9 +131,8 @@ def _index_select(input: Tensor, dim: int, index: Tensor, *, out: Tensor | None 
     if not isinstance(index, Ints) or out is not None:
         return NotImplemented
     dim = normalize_dim(dim, input.dim())
-    spanned = range(dim, dim + 1) if input.dim() else None
-    lookup = Lookup(lambda x, i: x.index_select(dim, i), [_size(input, dim)], spanned)
-    return look_up(lookup, input, index.squeeze() if input.dim() == 0 else index)
+    result = input.index_select(dim, positions_of(index))
+    return look_up(along(torch.atleast_1d(input), dim, 1), input, index.reshape(-1), result=result)
 
 
 @rule(*spellings("take"), on=Ints)
@@ -166,8 +169,7 @@ def _embedding(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         rows = func(*pair, *args[2:], **kwargs)
     else:
         rows = _integer_rows(func, weight, positions, args[2:], kwargs)
-    lookup = Lookup(lambda x, i: x[i], [len(weight)], range(ids.dim()))
-    return look_up(lookup, weight, ids, result=rows)
+    return look_up(along(weight, 0, ids.dim()), weight, ids, result=rows)
 
 
 def _integer_rows(
@@ -191,8 +193,7 @@ def _narrow(input: Tensor, dim: int, start: Any, length: int) -> Any:
     size = input.shape[dim]
     first = start.long() + (size if start.item() < 0 else 0)
     positions = first + torch.arange(length, device=start.device)
-    lookup = Lookup(lambda x, i: x.index_select(dim, i), [size], range(dim, dim + 1))
-    return look_up(lookup, input, positions.to(input.device), result=window)
+    return look_up(along(input, dim, 1), input, positions.to(input.device), result=window)
 
 
 @rule(*spellings("roll"), on=Ints)

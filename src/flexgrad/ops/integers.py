@@ -14,13 +14,14 @@ from torch import Tensor
 
 from .. import _torch
 from .._torch import OpOverload, tree_leaves, tree_map_only
-from ..tensor import FlexTensor, Ints, rule, unpack_for
+from ..tensor import FlexTensor, Ints, lower, rule, unpack_for
+from ..tensor.arguments import exact_tensor
 from ..tensor.dense import stored_values
 from ..tensor.functions import READ_NO_VALUES
 from ..tensor.ints import needs_gradient
 from ..tensor.ranges import INTEGER_DTYPES
 from ..tensor.registry import EVERY_FUNCTION, EVERY_OPERATOR
-from .positions import with_raw_indices
+from .positions import TAKE_SIZES, with_python_sizes, with_raw_indices
 from .widening import call_on_integers
 
 _ARITHMETIC = """
@@ -35,7 +36,7 @@ _MOVES = """
     repeat_interleave tril triu diag diagflat diag_embed constant_pad_nd where index index_select
     gather take take_along_dim masked_select masked_fill masked_scatter index_put index_fill
     index_copy put scatter slice_scatter select_scatter diagonal_scatter narrow_copy fill
-    fill_diagonal block_diag meshgrid cartesian_prod combinations pixel_shuffle
+    fill_diagonal block_diag combinations pixel_shuffle
     pixel_unshuffle embedding zero copy __getitem__ _index_put_impl _unsafe_index
 """
 _EXACT = frozenset(f"{_ARITHMETIC} {_MOVES}".split())
@@ -44,7 +45,7 @@ _QUESTION_NAMES = """
     eq ne lt le gt ge __eq__ __ne__ greater greater_equal less less_equal not_equal equal isclose
     allclose isin __contains__ isnan isinf isposinf isneginf isfinite isreal signbit is_nonzero any
     all logical_and logical_or logical_xor logical_not argmax argmin argsort argwhere nonzero
-    nonzero_static count_nonzero searchsorted bucketize result_type
+    nonzero_static count_nonzero searchsorted bucketize result_type hash_tensor
 """
 _QUESTIONS = frozenset(_QUESTION_NAMES.split())
 # These work as for every flex tensor.
@@ -82,15 +83,6 @@ def joint_dtype(operands: Any) -> torch.dtype:
 
 def as_ints(result: Tensor, dtype: torch.dtype) -> Tensor:
     return Ints._of(result, dtype) if result.dtype in INTEGER_DTYPES else result
-
-
-def exact_tensor(value: Any) -> Tensor:
-    """A tensor as it is, and a number as a tensor that holds it exactly."""
-    if isinstance(value, Tensor):
-        return value
-    if isinstance(value, int) and value >= 2**63:
-        return torch.tensor(value, dtype=torch.uint64)
-    return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
 
 
 def split_name(name: str) -> tuple[str, bool]:
@@ -152,7 +144,7 @@ def _refuse_float_update(name: str, target: Ints, operands: Any) -> None:
 
 def float_write_error(name: str, target: Ints) -> RuntimeError:
     return RuntimeError(
-        f"`{name}` gives floats here, which an {target._describe()} cannot hold. Use the "
+        f"`{name}` gives floats here, which a {target._describe()} cannot hold. Use the "
         "out-of-place op; to train it, use `fg.optim.Latent`."
     )
 
@@ -160,8 +152,10 @@ def float_write_error(name: str, target: Ints) -> RuntimeError:
 @rule(EVERY_FUNCTION, on=Ints, pass_op=True)
 def _route(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     full_name = getattr(func, "__name__", str(func)).partition(".")[0]
+    if full_name in TAKE_SIZES:
+        args, kwargs = with_python_sizes(args, kwargs)
     if full_name in _SHARED:
-        return NotImplemented
+        return lower(func, *args, **kwargs)
     name, in_place = split_name(full_name)
     if name in _QUESTIONS and not in_place and kwargs.get("out") is None:
         args, kwargs = tree_map_only(FlexTensor, stored_values, (args, kwargs))
@@ -172,7 +166,7 @@ def _route(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("out") is not None:
         return _with_out(func, full_name, args, kwargs)
     if _torch.names_a_view(full_name):
-        return NotImplemented
+        return lower(func, *args, **kwargs)
     targets = tree_leaves(args[0] if args else list(kwargs.values())[:1])
     targets = [t for t in targets if isinstance(t, Tensor) and (in_place or kwargs.get("inplace"))]
     for target in targets:
@@ -224,17 +218,23 @@ def _write_raw(func: Callable[..., Any], name: str, target: Ints, args: Any, kwa
 
 
 def _on_floats(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Compute on floats, unless the op turns out to take only integers there."""
+    """Compute on floats. If torch refuses that, the op takes integers only, or one dtype only."""
     floats = tree_map_only(Ints, lambda tensor: unpack_for(name, tensor), (args, kwargs))
     try:
         return func(*floats[0], **floats[1])
     except _REFUSALS as error:
-        operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Ints)]
-        if any(map(needs_gradient, operands)):
-            raise type(error)(
-                f"{error}\n`{name}` was given the Ints as floats. If it takes only integers "
-                "there, it has no gradient for them: pass `.detach()`."
-            ) from None
+        refusal = error
+    operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Ints)]
+    if not any(map(needs_gradient, operands)):
         with suppress(*_REFUSALS):
             return func(*raw_of(args), **raw_of(kwargs))
-        raise
+        raise refusal
+    dtype = joint_dtype(operands)
+    floats = tree_map_only(Tensor, lambda tensor: unpack_for(name, as_ints(tensor, dtype)), floats)
+    with suppress(*_REFUSALS):
+        if not split_name(name)[1]:
+            return func(*floats[0], **floats[1])
+    raise RuntimeError(
+        f"{refusal}\n`{name}` was given the Ints as floats. If it takes only integers there, it "
+        "has no gradient for them: pass `.detach()`."
+    ) from refusal

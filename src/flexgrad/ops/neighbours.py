@@ -21,13 +21,28 @@ class Lookup(NamedTuple):
     sizes: Sequence[int | None]
     # The result's dims that the indices span. `None` is all of them.
     spanned: range | None = None
+    dim: int | None = None  # set if a single index takes whole slices along this dim
+
+
+def along(table: Tensor, dim: int, ndim: int) -> Lookup:
+    """Whole slices along one dim, for an index of `ndim` dims: the fastest look-up in torch."""
+
+    def read(x: Tensor, index: Tensor) -> Tensor:
+        shape = (*x.shape[:dim], *index.shape, *x.shape[dim + 1 :])
+        return x.index_select(dim, index.reshape(-1).to(x.device)).view(shape)
+
+    return Lookup(read, [table.shape[dim]], range(dim, dim + ndim), dim)
+
+
+def _from_start(index: Tensor, size: int) -> Tensor:
+    # The look-up has checked the range, so the sign bit tells which indices count from the end.
+    return (index >> 63).bitwise_and_(size).add_(index)
 
 
 def _neighbours(index: Tensor, size: int | None) -> tuple[Tensor, Tensor]:
     if size is None:
         return index - 1, index + 1
-    # The look-up has checked the range, so the sign bit tells which indices count from the end.
-    index = (index >> 63).bitwise_and_(size).add_(index)
+    index = _from_start(index, size)
     return (index - 1).clamp_(min=0), index.add_(1).clamp_(max=size - 1)
 
 
@@ -69,19 +84,33 @@ def _index_gradient(
     if (size is not None and size < 2) or grad.numel() == 0:
         return torch.zeros(index.shape, dtype=index.dtype, device=index.device)
     # Hooks that offload saved tensors may hand Ints back as floats.
-    low, high = _neighbours(positions_of(index) if isinstance(index, Ints) else index.long(), size)
+    positions = positions_of(index) if isinstance(index, Ints) else index.long()
+    dtype = torch.promote_types(torch.promote_types(grad.dtype, index.dtype), torch.float32)
+    recording = torch.is_grad_enabled()
 
     def read(moved: Tensor) -> Tensor:
-        if torch.is_grad_enabled():
+        if recording:
             moved = straight_through(Ints._of(moved, index.dtype), index)
         return lookup.read(table, *indices[:which], moved, *indices[which + 1 :])
 
-    dtype = torch.promote_types(torch.promote_types(grad.dtype, index.dtype), torch.float32)
-    change = torch.real(rise(read(low), read(high), dtype).conj() * grad)
+    if lookup.dim is not None and size is not None and 2 * size <= index.numel() and not recording:
+        # A short axis is cheaper to differentiate whole, and then to read once.
+        low, high = _neighbours(torch.arange(size, device=table.device), size)
+        spans = (high - low).view(-1, *[1] * (table.dim() - lookup.dim - 1))
+        slopes = rise(read(low), read(high), dtype) / spans
+        step, span = lookup.read(slopes, _from_start(positions, size)), None
+    else:
+        low, high = _neighbours(positions, size)
+        step, span = rise(read(low), read(high), dtype), high - low
+    if recording or step.is_complex() or _torch.is_batched(grad):
+        change = torch.real(step.conj() * grad)
+    else:
+        change = step.mul_(grad)
     if lookup.spanned is not None:
         others = [dim for dim in range(change.dim()) if dim not in lookup.spanned]
         change = change.sum(others) if others else change
-    return change.sum_to_size(index.shape).to(index.device) / (high - low)
+    change = change.sum_to_size(index.shape).to(index.device)
+    return change if span is None else change / span
 
 
 def look_up(lookup: Lookup, table: Tensor, *indices: Tensor, result: Tensor | None = None) -> Any:

@@ -1,5 +1,6 @@
 """`Ints` where torch takes positions, classes or counts, and floats would not do."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +33,19 @@ _GROUPS: list[tuple[str, dict[int, str], str]] = [
     ("ctc_loss", {1: "targets", 2: "input_lengths", 3: "target_lengths"}, _CATEGORY),
 ]
 _ARGUMENTS = {name: (places, hint) for names, places, hint in _GROUPS for name in names.split()}
+_SIZED = """
+    view reshape expand broadcast_to unflatten permute as_strided split_with_sizes repeat tile flip
+    new_empty new_zeros new_ones new_full
+"""
+TAKE_SIZES = frozenset(_SIZED.split())
+
+
+def with_python_sizes(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Turn the Ints in a list of sizes, which torch reads by their dtype, into Python integers."""
+    sizes, named = tree_map_only(Ints, operator.index, (args[1:], {**kwargs, "input": None}))
+    return (*args[:1], *sizes), {
+        key: kwargs[key] if key == "input" else named[key] for key in kwargs
+    }
 
 
 def positions_of(index: Ints) -> Tensor:

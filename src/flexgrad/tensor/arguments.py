@@ -24,6 +24,15 @@ def as_tensor(name: str, value: Any, device: torch.device | None = None) -> Tens
         ) from None
 
 
+def exact_tensor(value: Any) -> Tensor:
+    """A tensor as it is, and a number as a tensor that holds it exactly."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, int) and value >= 2**63:
+        return torch.tensor(value, dtype=torch.uint64)
+    return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+
+
 def gradient_dtype(tensor: Tensor) -> torch.dtype:
     """The tensor's own dtype if it is a float, and otherwise the default one."""
     dtype = tensor.dtype

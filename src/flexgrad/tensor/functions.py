@@ -98,6 +98,17 @@ def _read_values(func: Callable[..., Any], tensor: FlexTensor, *args: Any, **kwa
         return func(tensor.unpack(), *args, **kwargs)
 
 
+@rule(Tensor.__array_wrap__, on=FlexTensor)
+def _wrap_numpy_result(tensor: FlexTensor, array: Any) -> Tensor:
+    """The last step of `t * array`, which NumPy has computed."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(
+            f"NumPy has computed on a {tensor._describe()}, and would lose its gradient. Convert "
+            "the array with `torch.as_tensor`, or use `t.detach()`."
+        )
+    return torch.empty(()).__array_wrap__(array)
+
+
 @rule(Tensor.__format__, on=FlexTensor)
 def _format(tensor: FlexTensor, spec: str) -> str:
     return format(tensor.item() if tensor.dim() == 0 else repr(tensor), spec)

@@ -12,6 +12,7 @@ from torch import Tensor
 from .arguments import as_tensor, gradient_dtype
 from .base import FlexTensor
 from .dense import Dense, stored_values
+from .operators import TO_COPY
 from .ranges import INTEGER_DTYPES, extremes, inexact, outlier, saturate
 from .registry import rule
 
@@ -42,6 +43,19 @@ class Ints(Dense):
     def like(self, values: Tensor) -> Ints:
         return self._of(self.pack(values, self.raw.dtype).raw, self.dtype)
 
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        # Only here, before any rule runs, does the grad mode still show.
+        dtype = kwargs.get("dtype") if func is TO_COPY and kwargs else None
+        if dtype in INTEGER_DTYPES and needs_gradient(args[0]):
+            raise RuntimeError(
+                f"`torch.as_tensor(t, dtype={dtype})` would lose the gradient that these Ints "
+                f"need. Use `t.to({dtype})`, which keeps it, or `t.detach()`."
+            )
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
     def is_floating_point(self) -> bool:
         return False
 
@@ -69,9 +83,12 @@ class Ints(Dense):
 
     def _cannot_hold(self, value: object) -> RuntimeError:
         return RuntimeError(
-            f"An {self._describe()} stores {self.raw.dtype} and cannot hold the value {value}. "
+            f"A {self._describe()} cannot hold the value {value}. "
             "Round it first, or compute on `t.float()`; to train it, use `fg.optim.Latent`."
         )
+
+    def _describe(self) -> str:
+        return f"{self.raw.dtype} {super()._describe()}"
 
     def _shown_values(self) -> Tensor:
         return self.raw

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._torch import OpOverload, aten_op
+from .arguments import exact_tensor
 from .base import FlexTensor, View, plain
 from .fallback import unpack_arguments, unpack_for
 from .registry import EVERY_OPERATOR, rule
@@ -171,7 +172,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
 
 @rule(aten.fill_.Scalar, aten.zero_.default, on=FlexTensor)
 def _fill(target: FlexTensor, value: Any = 0) -> Tensor:
-    return _copy(target, torch.tensor(value, dtype=torch.float64 if type(value) is float else None))
+    return _copy(target, exact_tensor(value))
 
 
 def _compute_and_store(op: OpOverload, targets: list[FlexTensor], args: Any, kwargs: Any) -> Any:

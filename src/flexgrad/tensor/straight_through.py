@@ -11,7 +11,7 @@ _T = TypeVar("_T", bound=Tensor)
 class StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: Tensor, boxed: list[Tensor], slope: float) -> Tensor:
-        ctx.slope, ctx.device = slope, source.device
+        ctx.slope, ctx.device, ctx.real = slope, source.device, not source.is_complex()
         ctx.set_materialize_grads(False)
         # Detached, so that autograd takes the result for a fresh tensor and not for a view.
         return boxed[0].detach()
@@ -20,6 +20,7 @@ class StraightThrough(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:  # type: ignore[override]
         if grad is None:
             return None, None, None
+        grad = grad.real if ctx.real and grad.is_complex() else grad
         return (grad if ctx.slope == 1 else grad * ctx.slope).to(ctx.device), None, None
 
 
