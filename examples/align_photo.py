@@ -1,7 +1,7 @@
 """Learn the integer offset that aligns two crops of a photo, and plot the path that it took.
 
 An index's gradient only sees its neighbours, so the photo is blurred at first and sharpened as
-the offset closes in. `--no-blur` shows what happens otherwise.
+the offset closes in. With `--no-blur`, some offsets are never found.
 """
 
 import argparse

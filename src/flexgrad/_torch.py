@@ -326,6 +326,8 @@ def is_batched(tensor: Tensor) -> bool:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+
+
 # Whether this call runs inside `torch.func.grad`, `vmap` or one of their kin.
 transforms_are_active = torch._C._are_functorch_transforms_active
 is_transform_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
