@@ -74,7 +74,7 @@ def scatter_(
 ) -> None:
     if prod(shape):
         bits = _bools(words, length).contiguous()
-        index = torch.tensor(offset, device=words.device)
+        index = torch.full((), offset, device=words.device)
         for size, stride in zip(shape, strides, strict=True):
             index = index[..., None] + torch.arange(size, device=words.device) * stride
         bits.view(-1)[index] = _bools(source, shape[-1])
@@ -132,7 +132,8 @@ def bop_step_(
         fixed = updated * (torch.full_like(peak, _LARGEST_FIXED) / peak)
         fixed = torch.where(peak.isfinite() & (peak >= _SMALLEST_PEAK), fixed, 0).int()
         moment.copy_((fixed + _noise(moment, seed, first_row)) >> 16)
-        scales.copy_(peak / 127)
+        # CUDA would divide by a plain number through its reciprocal, which rounds twice.
+        scales.copy_(peak / torch.full_like(peak, 127))
     elif moment.dtype == torch.bfloat16:
         bits = updated.view(torch.int32) + _noise(moment, seed, first_row) * updated.isfinite()
         moment.view(torch.int16).copy_(bits >> 16)
