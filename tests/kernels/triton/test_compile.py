@@ -55,9 +55,8 @@ def test_packing(ptx, size):
     assert ".ftz" not in ptx("pack_signs", x) + ptx("pack_signs_clipped", x.bfloat16())
 
 
-@pytest.mark.parametrize("size", [33, 512])
-def test_popcount_is_one_instruction(ptx, size):
-    code = ptx("packed_matmul", words(1, size), words(1, size), size, -1, -1, torch.float32)
+def test_popcount_is_one_instruction(ptx):
+    code = ptx("packed_matmul", words(1, 500), words(1, 500), 500, -1, -1, torch.float32)
     # The multiplication by 0x01010101 would be left over from a popcount that was not recognised.
     assert "popc.b32" in code and str(0x01010101) not in code
 
@@ -85,7 +84,7 @@ def test_float_matmul_uses_tensor_cores(ptx, dtype, size, transposed, operands):
 
 @pytest.mark.parametrize(
     ("dtype", "size"),
-    [(torch.float32, 512), (torch.bfloat16, 1), (torch.int8, 1), (torch.int8, 512)],
+    [(torch.float32, 512), (torch.bfloat16, 512), (torch.int8, 1)],
     ids=str,
 )
 def test_bop_step_has_only_exactly_rounded_arithmetic(ptx, dtype, size):

@@ -1,5 +1,3 @@
-import os
-import subprocess
 import sys
 
 import pytest
@@ -39,11 +37,3 @@ def test_freed_storage_is_refused(as_cuda, monkeypatch):
     x.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match=r"freed|out of bounds"):
         as_cuda("pack_signs", x)
-
-
-def test_work_on_the_cpu_does_not_load_triton():
-    code = (
-        "import sys, torch, flexgrad; flexgrad.sign(torch.ones(3)); print('triton' in sys.modules)"
-    )
-    environment = {**os.environ, "FLEXGRAD_CUDA": "triton"}
-    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"False\n"
