@@ -13,12 +13,6 @@ class BitWriter {
 
   // A null row gives clear bits.
   void append(const uint8_t* row, Span bits) {
-    if (held_ == 0 && (bits.first % 8 | bits.count % 32) == 0) {
-      for (int64_t at = bits.first; at < bits.first + bits.count; at += 32) {
-        *words_++ = row ? load<uint32_t>(row + at / 8) : 0;
-      }
-      return;
-    }
     for (int64_t done = 0; done < bits.count; done += 32) {
       const int64_t count = lesser(32, bits.count - done);
       if (row) pending_ |= load_bits(row, bits.first + done, count) << held_;
@@ -32,6 +26,45 @@ class BitWriter {
   uint64_t pending_ = 0;
   int64_t held_ = 0;
 };
+
+// The same for whole words: `Words` of them, or any number if that is 0.
+template <int Words>
+class WordWriter {
+ public:
+  explicit WordWriter(uint32_t* words) : words_(words) {}
+
+  void append(const uint8_t* row, Span bits) {
+    const int64_t count = Words ? Words : bits.count / 32;
+    if (row) {
+      std::memcpy(words_, row + (bits.first >> 3), count * 4);
+    } else {
+      std::memset(words_, 0, count * 4);
+    }
+    words_ += count;
+  }
+
+ private:
+  uint32_t* words_;
+};
+
+// Takes copies, which the compiler knows that no write to a patch can change.
+template <class Writer>
+void write_each(uint32_t* patches, int64_t words, const BitImages images, const Geometry shape,
+                Span pixels, Span channels) {
+  Pixel pixel(shape, pixels.first);
+  for (int64_t done = 0; done < pixels.count; ++done, pixel.advance(shape)) {
+    Writer writer(patches + done * words);
+    for (int64_t i = 0; i < shape.y.taps; ++i) {
+      const int64_t y = shape.y.input(pixel.y, i);
+      const bool row_inside = shape.y.inside(y);
+      for (int64_t j = 0; j < shape.x.taps; ++j) {
+        const int64_t x = shape.x.input(pixel.x, j);
+        const bool inside = row_inside && shape.x.inside(x);
+        writer.append(inside ? images.at(pixel.image, y, x) : nullptr, channels);
+      }
+    }
+  }
+}
 
 }  // namespace
 
@@ -60,17 +93,14 @@ void FloatImages::copy(float* lines, int64_t stride, Span pixels, Span channels)
 template void FloatImages::copy<false>(float*, int64_t, Span, Span) const;
 template void FloatImages::copy<true>(float*, int64_t, Span, Span) const;
 
-void write_patch(uint32_t* patch, const BitImages& images, const Geometry& shape, Pixel pixel,
-                 Span channels) {
-  BitWriter writer(patch);
-  for (int64_t i = 0; i < shape.y.taps; ++i) {
-    const int64_t y = shape.y.input(pixel.y, i);
-    for (int64_t j = 0; j < shape.x.taps; ++j) {
-      const int64_t x = shape.x.input(pixel.x, j);
-      const bool inside = shape.y.inside(y) && shape.x.inside(x);
-      writer.append(inside ? images.at(pixel.image, y, x) : nullptr, channels);
-    }
-  }
+void write_patches(uint32_t* patches, int64_t words, BitImages images, Geometry shape, Span pixels,
+                   Span channels) {
+  const bool whole_words = channels.first % 8 == 0 && channels.count % 32 == 0;
+  const auto write = !whole_words           ? write_each<BitWriter>
+                     : channels.count == 32 ? write_each<WordWriter<1>>
+                     : channels.count == 64 ? write_each<WordWriter<2>>
+                                            : write_each<WordWriter<0>>;
+  write(patches, words, images, shape, pixels, channels);
 }
 
 void write_filter(uint32_t* filter, const BitImages& weight, const Geometry& shape, int64_t index,

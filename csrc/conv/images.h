@@ -16,7 +16,13 @@ struct Axis {
     return output * stride + tap * dilation - padding;
   }
 
-  bool inside(int64_t input) const { return 0 <= input && input < inputs; }
+  bool inside(int64_t input) const { return uint64_t(input) < uint64_t(inputs); }
+
+  bool meets_padding(int64_t output) const {
+    return input(output, 0) < 0 || input(output, taps - 1) >= inputs;
+  }
+
+  bool is_padded() const { return meets_padding(0) || meets_padding(outputs - 1); }
 
   // The output whose tap lies on this input, or -1.
   int64_t output(int64_t input, int64_t tap) const {
@@ -113,6 +119,7 @@ struct Pixel {
   // Calls body(tap) for each of this pixel's taps that lies in the padding.
   template <class Body>
   void for_each_padded_tap(const Geometry& shape, Body body) const {
+    if (!shape.y.meets_padding(y) && !shape.x.meets_padding(x)) return;
     for (int64_t i = 0; i < shape.y.taps; ++i) {
       const bool row_inside = shape.y.inside(shape.y.input(y, i));
       for (int64_t j = 0; j < shape.x.taps; ++j) {
@@ -124,9 +131,10 @@ struct Pixel {
   int64_t image, y, x;
 };
 
-// Lays some channels under each of a pixel's taps end to end, with clear bits for padding.
-void write_patch(uint32_t* patch, const BitImages& images, const Geometry& shape, Pixel pixel,
-                 Span channels);
+// Gives each pixel a row of `words` words: some channels under each of its taps, end to end, with
+// clear bits for padding.
+void write_patches(uint32_t* patches, int64_t words, BitImages images, Geometry shape, Span pixels,
+                   Span channels);
 
 // The same for one filter of a weight.
 void write_filter(uint32_t* filter, const BitImages& weight, const Geometry& shape, int64_t index,

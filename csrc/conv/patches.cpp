@@ -92,10 +92,7 @@ void convolve(const FloatImages& out, const BitImages& input, int off, const Fil
               const Geometry& shape, int threads) {
   const int64_t all_filters = shape.groups * shape.out_channels, pixels = shape.output_pixels();
   const int64_t words = ceil_div(shape.taps() * shape.in_channels, 32);
-  const bool corrects =
-      off && (shape.y.padding || shape.x.padding ||
-              !shape.y.inside(shape.y.input(shape.y.outputs - 1, shape.y.taps - 1)) ||
-              !shape.x.inside(shape.x.input(shape.x.outputs - 1, shape.x.taps - 1)));
+  const bool corrects = off && (shape.y.is_padded() || shape.x.is_padded());
   const Scratch<float> tap_sums(shape.taps() * all_filters);
   parallel_for(all_filters, 20 * shape.taps() + words, threads, [&](int64_t filter) {
     filters.prepare(filter);
@@ -122,14 +119,11 @@ void convolve(const FloatImages& out, const BitImages& input, int off, const Fil
       const Span rows{top, lesser(height, pixels - top)};
       const Span columns{group * shape.out_channels + left,
                          lesser(width, shape.out_channels - left)};
-      Pixel pixel(shape, top);
-      for (int64_t i = 0; tile != tile_in_patches && i < rows.count; ++i, pixel.advance(shape)) {
-        write_patch(patches + i * words, input, shape, pixel,
-                    {group * shape.in_channels, shape.in_channels});
-      }
+      const Span channels{group * shape.in_channels, shape.in_channels};
+      if (tile != tile_in_patches) write_patches(patches, words, input, shape, rows, channels);
       tile_in_patches = tile;
       filters.multiply(sums, patches, rows.count, off, columns);
-      pixel = Pixel(shape, top);
+      Pixel pixel(shape, top);
       for (int64_t i = 0; corrects && i < rows.count; ++i, pixel.advance(shape)) {
         float* row = sums + i * columns.count;
         pixel.for_each_padded_tap(shape, [&](int64_t tap) {

@@ -67,12 +67,13 @@ class WeightGradient {
     const int64_t words = ceil_div(columns_, 32), length = shape_.taps() * channels.count;
     uint32_t* selectors = selectors_of(block, pass);
     std::fill_n(selectors + length, shape_.taps() + 1, 0);
-    Pixel pixel(shape_, pixels.first + pass * kPassBits);
-    for (int64_t i = 0; i < lesser(kPassBits, pixels.count - pass * kPassBits); ++i) {
-      write_patch(&patches[i * words], input_, shape_, pixel, channels);
+    const int64_t at = pass * kPassBits;
+    const Span rows{pixels.first + at, lesser(kPassBits, pixels.count - at)};
+    Pixel pixel(shape_, rows.first);
+    for (int64_t i = 0; i < rows.count; ++i, pixel.advance(shape_)) {
       pixel.for_each_padded_tap(shape_, [&](int64_t tap) { selectors[length + tap] |= 1u << i; });
-      pixel.advance(shape_);
     }
+    write_patches(patches.data(), words, input_, shape_, rows, channels);
     write_selectors(selectors, patches.data(), words, length);
   }
 

@@ -2,13 +2,14 @@
 
 import math
 import operator
-from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import kernels
-from ..tensor import Packed, straight_through
+from ..tensor import Packed
+from ..tensor.words import retype, word_count
 
 
 def is_channels_last(x: Tensor) -> bool:
@@ -21,27 +22,33 @@ def is_channels_last(x: Tensor) -> bool:
 
 def channel_rows(x: Packed) -> Tensor:
     """The words of `x` packed along dim 1, which comes last."""
-    if (
-        x._owner is not None
-        or x.packed_dim in (0, 1)
-        or x.packed_dim < x.dim() - 1
-        or not x.numel()
-    ):
+    if x._owner is not None or x.packed_dim < max(x.dim() - 1, 2) or not x.numel():
         return x._rows(1)
-    # Short rows transpose slowly, so each channel goes as one long row, padding and all.
-    batch, channels, *sizes = x.shape
-    words = x.raw.flatten(2)
-    length = 8 * words.itemsize * words.shape[-1]
-    view = (batch, length, channels), (channels * length, 1, length), 0
-    rows = kernels.gather(words, length, *view).unflatten(1, (*sizes[:-1], -1))
-    return rows[..., : sizes[-1], :].contiguous()
+    # Short rows transpose slowly, so all of a channel's rows go as one, with a little padding.
+    batch, channels, *sizes, width = x.shape
+    unit = torch.uint8 if width <= 8 else torch.int16 if width <= 16 else torch.int32
+    words = x.raw if x.raw.dtype == torch.int32 else retype(x.raw, width, torch.int32)
+    words = words.view(unit)[..., : word_count(width, unit)].movedim(1, 0).reshape(channels, -1)
+    length = 8 * unit.itemsize * words.shape[-1]
+    rows = kernels.gather(words, length, (length, channels), (1, length), 0)
+    return rows.unflatten(0, (batch, *sizes, -1))[..., :width, :].contiguous()
+
+
+class Repack(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Packed) -> Packed:
+        return x._from_rows(channel_rows(x).contiguous(), x.shape, x.dtype, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        return grad
 
 
 def along_channels(x: Tensor) -> Any:
     """`x` packed along dim 1, differentiably. Floats stay as they are."""
     if not isinstance(x, Packed) or (x.packed_dim == 1 and x._owner is None):
         return x
-    return straight_through(x._from_rows(channel_rows(x).contiguous(), x.shape, x.dtype, 1), x)
+    return Repack.apply(x)
 
 
 def from_channel_rows(rows: Tensor, like: Packed) -> Packed:
@@ -56,7 +63,7 @@ def from_channel_rows(rows: Tensor, like: Packed) -> Packed:
 def per_axis(name: str, value: Any, axes: int, least: int) -> tuple[int, ...]:
     """One integer for each axis, from an option such as `stride`."""
     try:
-        many = isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+        many = isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) > 0
         numbers = tuple(map(operator.index, value if many else [value]))
     except TypeError:
         raise TypeError(f"`{name}` must be an integer or {axes} of them, not {value!r}.") from None

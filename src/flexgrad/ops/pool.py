@@ -46,15 +46,15 @@ def _maxima(rows: Tensor, axes: Sequence[Axis]) -> Tensor:
 
 
 def _winners(
-    rows: Tensor, axes: Sequence[Axis], channels: int
+    rows: Tensor, axes: Sequence[Axis], channels: int, dtype: torch.dtype
 ) -> Iterator[tuple[Index, Index, Tensor]]:
-    """Each tap, with bools that say where it is the first to equal its window's maximum."""
+    """Each tap, with ones where it is the first to equal its window's maximum."""
     maxima = _maxima(rows, axes)
     open_ = torch.full_like(maxima, -1)
     for outputs, inputs in _taps(axes):
         wins = open_[outputs] & ~(rows[inputs] ^ maxima[outputs])
         open_[outputs].bitwise_xor_(wins)
-        yield outputs, inputs, kernels.unpack(wins, channels, torch.bool, 0)
+        yield outputs, inputs, kernels.unpack(wins, channels, dtype, 0)
 
 
 class MaxPool(torch.autograd.Function):
@@ -71,8 +71,9 @@ class MaxPool(torch.autograd.Function):
         (rows,) = ctx.saved_tensors
         grad = plain(grad).movedim(1, -1).contiguous()
         sums = grad.new_zeros(*rows.shape[:-1], grad.shape[-1])
-        for outputs, inputs, wins in _winners(rows, ctx.axes, grad.shape[-1]):
-            sums[inputs].add_(torch.where(wins, grad[outputs], 0))
+        for outputs, inputs, wins in _winners(rows, ctx.axes, grad.shape[-1], grad.dtype):
+            # A vectorised `where`. A product would spread NaN over the window.
+            sums[inputs].add_(torch.ops.aten.threshold_backward(grad[outputs], wins, 0))
         sums = sums.movedim(-1, 1)
         return sums if ctx.channels_last else sums.contiguous(), None, None
 
@@ -81,7 +82,7 @@ def _indices(rows: Tensor, axes: Sequence[Axis], out: Packed) -> Tensor:
     positions = torch.arange(math.prod(rows.shape[1:-1]), device=rows.device)
     positions = positions.view(1, *rows.shape[1:-1], 1)
     indices = torch.zeros_like(out, dtype=torch.long)
-    for outputs, inputs, wins in _winners(rows, axes, out.shape[1]):
+    for outputs, inputs, wins in _winners(rows, axes, out.shape[1], torch.bool):
         indices.movedim(1, -1)[outputs].add_(positions[inputs] * wins)
     return indices
 

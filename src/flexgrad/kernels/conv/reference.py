@@ -25,13 +25,16 @@ def conv2d(
     if 0 in shape.input_shape:
         out.zero_()
         return
+    counts = x_off is not None and weight_off is not None
+    if counts and out.is_cuda:
+        dtype = torch.float64  # which TF32 does not touch
     x = values(x, x_off, shape.input_shape, dtype)
     weight = values(weight, weight_off, shape.weight_shape, dtype)
     stride, padding, dilation = _options(shape)
     with torch.autocast(out.device.type, enabled=False):
         sums = F.conv2d(_padded(x, shape), weight, None, stride, padding, dilation, shape.groups)
     # Torch may pick an algorithm, such as Winograd's, that is not exact on integers.
-    out.copy_(sums if x_off is None or weight_off is None else sums.round_())
+    out.copy_(sums.round_() if counts else sums)
 
 
 def conv2d_input_grad(
