@@ -2,6 +2,7 @@
 
 import copy
 import io
+import warnings
 
 import pytest
 import torch
@@ -29,6 +30,9 @@ TEXT = {
     "eos_token_id": None,
 }
 GROUPED = TEXT | {"num_key_value_heads": 2, "head_dim": 4}
+INVALID = "The edited LlamaConfig fails its own validation"
+
+pytestmark = pytest.mark.filterwarnings(f"ignore:{INVALID}")
 
 
 def hub(kind, task, implementation=None, **sizes):
@@ -139,6 +143,7 @@ def test_prune_grow_train_and_reload(name):
     assert count(model) < count(original)
     assert_close(before := logits(model, x), logits(masked(original, model), x))
     with silent():
+        warnings.filterwarnings("ignore", INVALID)
         graph.grow(layer, 2 * graph.group(layer).unit * (1 + (name == "unet")), optimizer=adam)
     assert_close(logits(model, x), before)
 
@@ -220,6 +225,24 @@ def test_berts_sizes_and_config_follow():
     with pytest.warns(UserWarning, match="`layer_norm`"):
         graph.grow(model.bert.embeddings, 4)
     assert (config.hidden_size, attention.all_head_size) == (36, 24)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("llama", "up_proj"), ("bert", "intermediate.dense")])
+def test_a_config_follows_where_all_sizes_coincide(kind, name):
+    sizes = dict.fromkeys(("vocab_size", "intermediate_size", "max_position_embeddings"), 32)
+    model = hub(kind, "CausalLM", **TEXT | sizes)
+    graph = fg.trace(model, IDS % 32)
+    for path, layer in model.named_modules():
+        if path.endswith(name):
+            graph.grow(layer, 8)
+    config = model.config
+    assert (config.intermediate_size, config.hidden_size, config.vocab_size) == (40, 32, 32)
+
+
+def test_a_config_that_could_not_be_saved_is_reported():
+    model = hub("llama", "CausalLM", **GROUPED)
+    with pytest.warns(UserWarning, match=INVALID):
+        fg.trace(model, IDS).prune(0.25, ignore=model.model.embed_tokens)
 
 
 def test_the_heads_of_multihead_attention_are_pinned():

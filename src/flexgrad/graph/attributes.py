@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from argparse import Namespace
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -81,6 +82,20 @@ def find_attributes(model: nn.Module) -> list[Attribute]:
 
 def _is_frozen(owner: Any) -> bool:
     return getattr(getattr(type(owner), "__dataclass_params__", None), "frozen", False)
+
+
+def warn_of_invalid(configs: Iterable[Any]) -> None:
+    """Say now what `save_pretrained` would only say at the next checkpoint."""
+    for config in configs:
+        try:
+            getattr(config, "validate", bool)()
+        except Exception as error:
+            warnings.warn(
+                f"The edited {type(config).__name__} fails its own validation, so "
+                "`save_pretrained` will refuse it. Save `model.state_dict()` and load it with "
+                f"`fg.load_state_dict`, or choose sizes that it accepts. {error}",
+                stacklevel=6,
+            )
 
 
 def with_value(held: Any, index: int | None, value: int) -> Any:

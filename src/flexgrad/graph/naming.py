@@ -38,6 +38,8 @@ class _Names:
         self.record, self.uses = record, uses
         self.paths = {module: path for path, module in model.named_modules()}
         self.slots = {id(slot.tensor): slot for slot in record.slots}
+        self.grow_only = {dims.find(dim) for dim, _ in record.grow_only}
+        self.read = {dims.find(read.dim) for read in record.reads}
         self.widths: dict[nn.Module, list[tuple[str, Dim]]] = {}
         self.heads: dict[nn.Module, list[list[Atom]]] = defaultdict(list)
         for module, batch in record.heads:
@@ -56,7 +58,7 @@ class _Names:
             if attribute.module not in self.widths:
                 self.widths[attribute.module] = list(self._widths(attribute.module))
             options = self.widths[attribute.module]
-            chosen = self._choose(attribute, [dim for _, dim in options])
+            chosen = self._choose(attribute, options)
         else:
             return []
         if not for_all:
@@ -99,13 +101,20 @@ class _Names:
                         (f"{slot.path}{'+' * axis}{'#' * i}#", t) for i, t in enumerate(terms)
                     )
 
-    def _choose(self, attribute: Attribute, options: list[Dim]) -> list[Dim]:
-        name = attribute.name
+    def _choose(self, attribute: Attribute, places: list[tuple[str, Dim]]) -> list[Dim]:
+        name, options = attribute.name, [dim for _, dim in places]
         chosen = [dim for dim in dict.fromkeys(options) if dims.size(dim) == attribute.value]
         of_heads = [dim for dim in chosen if not self.head_atoms.isdisjoint(dims.atoms(dim))]
         if of_heads and _ALL_HEADS.search(name):
             return of_heads
         chosen = [dim for dim in chosen if dim not in of_heads]
+        # Vocabularies, positions and classes answer only to their own names.
+        counted = [dim for dim in chosen if dims.find(dim) in self.grow_only]
+        if counted and re.search("vocab|classes|labels", name):
+            return counted
+        chosen = [
+            dim for dim in chosen if dim not in counted or dim in self.read or "out" in name
+        ] or chosen
         call = self.record.calls.get(attribute.module)
         ends = (
             [[d for v in side for d in v.dims] for side in vars(call).values()]
@@ -123,7 +132,8 @@ class _Names:
         stream = [dim for dim in chosen if second and counts[dim] == first >= 2 * second]
         inner = [dim for dim in chosen if dim not in (*stream, *inputs, *outputs)]
         if _INNER.search(name) or ("hidden" in name and not stream):
-            return inner or chosen
+            in_blocks = {dim for path, dim in places if _kind(path) != path}
+            return [dim for dim in inner if dim in in_blocks] or inner or chosen
         return stream or chosen
 
 

@@ -185,6 +185,9 @@ class Structure:
             )
         _assign(sizes)
         self._state = self._snapshot()
+        attributes.warn_of_invalid(
+            {id(a.owner): a.owner for a in self.sizes if a.owner is not a.module}.values()
+        )
         return outputs
 
     def _stage_attributes(self, transaction: Transaction, changed: Mapping[Atom, int]) -> None:
