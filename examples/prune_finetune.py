@@ -16,9 +16,9 @@ def as_images(rows: torch.Tensor, size: int) -> torch.Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="microsoft/resnet-50", help="a hub name or a folder")
+    parser.add_argument("--model", default="microsoft/resnet-18", help="a hub name or a folder")
     parser.add_argument("--size", type=int, default=32, help="the side of the images")
-    parser.add_argument("--steps", type=int, default=40, help="training steps in each stage")
+    parser.add_argument("--steps", type=int, default=30, help="training steps in each stage")
     parser.add_argument("--stages", type=int, default=3, help="how often to prune")
     parser.add_argument("--ratio", type=float, default=0.2, help="the share that a stage removes")
     options = parser.parse_args()
@@ -29,7 +29,7 @@ def main() -> None:
     model = AutoModelForImageClassification.from_pretrained(
         options.model, num_labels=data.classes, ignore_mismatched_sizes=True
     )
-    adam = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
+    adam = torch.optim.AdamW(model.parameters(), lr=5e-4, fused=True)
     steps = options.steps * (options.stages + 1)
     schedule = torch.optim.lr_scheduler.LinearLR(adam, 1.0, 0.0, steps)
     graph = fg.trace(model, train_x[:1])

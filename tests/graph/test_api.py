@@ -161,6 +161,15 @@ def test_doubling_keeps_a_norms_statistics():
     assert_close(model(x), before)
 
 
+def test_a_depthwise_layer_that_is_applied_as_a_function():
+    def forward(m, x):
+        return F.conv2d(x, m.conv.weight, m.conv.bias, groups=x.shape[1])
+
+    model, x = grouped(Net(forward, conv=nn.Conv2d(8, 8, 3, groups=8)))
+    fg.trace(model, x).prune(0.25)
+    assert (model[1].conv.in_channels, model[1].conv.groups) == (6, 6)
+
+
 def test_down_to_one_unit_and_back():
     model, x = grouped(nn.Conv2d(8, 8, 3, groups=8))
     graph = fg.trace(model, x)

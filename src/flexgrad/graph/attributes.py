@@ -18,6 +18,8 @@ from ..resize.layers import rule_for, tensor_of
 from .record import Slot
 from .sizes import Attribute, Equation, Expression, Ledger, Size, expression, plain
 
+_INPUT_SIZES = ("in_features", "in_channels", "num_embeddings")
+_OUTPUT_SIZES = ("out_features", "out_channels", "embedding_dim", "num_features", "num_channels")
 _PLAIN = {dict, OrderedDict, set, bool, float, str, type(None)}
 _NAMED: dict[str, dict[type, Callable[[Any], int]]] = {}
 
@@ -133,12 +135,10 @@ def layer_equations(used: set[Attribute], slots: list[Slot]) -> Iterator[Equatio
     for attribute in used:
         layer = attribute.owner
         rule = rule_for(layer) if attribute.index is None and layer is attribute.module else None
-        if rule is None or attribute.name not in (
-            *("in_features", "in_channels", "num_embeddings"),
-            *("out_features", "out_channels", "embedding_dim", "num_features", "num_channels"),
-        ):
+        depthwise = attribute.name == "groups" and layer_keeps(attribute)
+        if rule is None or not (depthwise or attribute.name in (*_INPUT_SIZES, *_OUTPUT_SIZES)):
             continue
-        side = rule.sides(layer).get("in" if attribute.name.startswith(("in", "num_e")) else "out")
+        side = rule.sides(layer).get("in" if attribute.name in _INPUT_SIZES else "out")
         for axis in side.axes[:1] if side else ():
             slot = by_tensor.get(id(tensor_of(layer, axis.name)))
             if slot and slot.span(axis.dim).size == attribute.value:

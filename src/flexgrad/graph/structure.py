@@ -36,14 +36,9 @@ class Structure:
         equations = record.ledger.equations
         sides = [*(("sub", e.left, e.right) for e in equations), *record.named.values()]
         read = {leaf for side in sides for leaf in leaves(side) if isinstance(leaf, Attribute)}
-        # A convolution with as many groups as channels could not tell by itself which have changed.
-        read |= {
-            a
-            for a in held
-            if a.name.endswith("_channels")
-            and vars(a.owner).get("groups", 1) != 1
-            and rule_for(a.owner)
-        }
+        # A convolution with as many groups as channels cannot tell by itself which have changed.
+        grouped = (a for a in held if a.name in ("in_channels", "out_channels", "groups"))
+        read |= {a for a in grouped if vars(a.owner).get("groups", 1) != 1 and rule_for(a.owner)}
         for dim, why in record.grow_only:
             if not isinstance(dims.find(dim), Atom) and "output" not in why:
                 dims.pin(dim, why)  # New entries would come between the old ones.
