@@ -64,9 +64,12 @@ int fg_bop_fused_step(FgTensor words, FgTensor moment, FgTensor scales, FgTensor
                       int off, double lr, double threshold, int64_t seed, int64_t first_row,
                       int threads);
 
-// values, mean and second are float32 vectors of one length. runs is int32 (n, 3): start, count
-// and cohort. terms is float32 (cohorts, 2).
-int fg_redo_young(FgTensor values, FgTensor mean, FgTensor second, FgTensor runs, FgTensor terms,
-                  double lr, int root, int threads);
+// The first tensors are `size` float32 values each, in one dense layout. runs is int32 (n, 3):
+// start, count and cohort. terms holds 3 floats for each cohort, or 4 for fg_redo_averaged.
+int fg_redo_young(FgTensor values, FgTensor mean, FgTensor second, FgTensor gradient, int64_t size,
+                  FgTensor runs, const float* terms, int64_t cohorts, double lr, int root,
+                  int sloped, int threads);
+int fg_redo_averaged(FgTensor values, FgTensor average, FgTensor gradient, int64_t size,
+                     FgTensor runs, const float* terms, int64_t cohorts, int threads);
 }
 #pragma GCC visibility pop

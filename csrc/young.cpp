@@ -1,4 +1,4 @@
-// Redoes the last Adam-like step for runs of entries that are younger than their parameter.
+// Redoes an optimizer's last step for runs of entries that are younger than their parameter.
 #include <cmath>
 
 #include "parallel.h"
@@ -7,93 +7,150 @@
 namespace flexgrad {
 namespace {
 
-constexpr int kAhead = 8;  // Runs between a prefetch and its use.
+constexpr int kAhead = 16;  // Runs between a prefetch and its use.
 
 struct Run {
   int32_t start, count, cohort;
 };
 
-struct Terms {
-  float scale, shift;
-};
+// Adam and its kin. With `Sloped`, the gradient joins the mean.
+template <bool Root, bool Sloped>
+struct Rescaling {
+  struct Terms {
+    float scale, shift, gain;
+  };
 
-struct Correction {
   float* values;
-  const float *mean, *second;
-  int64_t size;
+  const float *mean, *second, *gradient;
   Terms taken;
   float lr;
 
-  template <bool Root>
-  float at(int64_t i, Terms due) const {
-    const float spread = Root ? std::sqrt(second[i]) : second[i];
-    return lr * (mean[i] / (taken.scale * spread + taken.shift) -
-                 mean[i] / (due.scale * spread + due.shift));
+  float move(int64_t i, float spread, Terms terms) const {
+    const float top = Sloped ? mean[i] + terms.gain * gradient[i] : mean[i];
+    return top / (terms.scale * spread + terms.shift);
   }
 
-  void prefetch(Run run) const {
-    // Hardware takes over in a long run, and finds short ones that lie close together.
-    if (run.count < 8) return;
-    const int64_t end = lesser(size, run.start + lesser(run.count, 128));
-    for (int64_t i = std::max(run.start, 0); i < end; i += 16) {
-      __builtin_prefetch(values + i, 1);
-      __builtin_prefetch(mean + i);
-      __builtin_prefetch(second + i);
-    }
+  float at(int64_t i, Terms due) const {
+    const float spread = Root ? std::sqrt(second[i]) : second[i];
+    return lr * (move(i, spread, taken) - move(i, spread, due));
+  }
+
+  void prefetch(int64_t i) const {
+    __builtin_prefetch(values + i, 1);
+    __builtin_prefetch(mean + i);
+    __builtin_prefetch(second + i);
+    if (Sloped) __builtin_prefetch(gradient + i);
   }
 
   // Runs are often a few entries long, so the tail is computed as a whole vector too.
-  template <bool Root>
-  void apply(int64_t i, int64_t end, Terms due) const {
+  void apply(int64_t i, int64_t end, int64_t size, Terms due) const {
     constexpr int kWidth = 4;
-    const int64_t whole = i + (end - i) / 16 * 16;
+    if (end - i >= 16) {
+      const int64_t whole = i + (end - i) / 16 * 16;
 #pragma omp simd
-    for (int64_t k = i; k < whole; ++k) values[k] += at<Root>(k, due);
-    i = std::max(i, whole);
+      for (int64_t k = i; k < whole; ++k) values[k] += at(k, due);
+      i = whole;
+    }
     for (; i < end && i + kWidth <= size; i += kWidth) {
       float change[kWidth];
 #pragma GCC unroll 1
-      for (int lane = 0; lane < kWidth; ++lane) change[lane] = at<Root>(i + lane, due);
+      for (int lane = 0; lane < kWidth; ++lane) change[lane] = at(i + lane, due);
       if (i + kWidth <= end) {
         for (int lane = 0; lane < kWidth; ++lane) values[i + lane] += change[lane];
       } else {
-        for (int lane = 0; i + lane < end; ++lane) values[i + lane] += change[lane];
+        values[i] += change[0];
+        if (i + 1 < end) values[i + 1] += change[1];
+        if (i + 2 < end) values[i + 2] += change[2];
       }
     }
-    for (; i < end; ++i) values[i] += at<Root>(i, due);
+    for (; i < end; ++i) values[i] += at(i, due);
   }
 };
+
+// ASGD.
+struct Averaging {
+  struct Terms {
+    float of_value, of_gradient, of_average, mu;
+  };
+
+  float *values, *average;
+  const float* gradient;
+  Terms taken;
+
+  void prefetch(int64_t i) const {
+    __builtin_prefetch(values + i, 1);
+    __builtin_prefetch(average + i, 1);
+    __builtin_prefetch(gradient + i);
+  }
+
+  void redo(int64_t i, Terms due) const {
+    const float value = values[i] + (due.of_value * values[i] + due.of_gradient * gradient[i]);
+    average[i] = due.of_average * (average[i] - taken.mu * values[i]) + due.mu * value;
+    values[i] = value;
+  }
+
+  void apply(int64_t i, int64_t end, int64_t, Terms due) const {
+    if (end - i < 8) {
+      for (; i < end; ++i) redo(i, due);
+      return;
+    }
+#pragma omp simd
+    for (int64_t k = i; k < end; ++k) redo(k, due);
+  }
+};
+
+float* memory(FgTensor tensor) { return Rows(tensor).at<float>(0); }
+
+template <class Rule>
+void redo_runs(Rule shared, int64_t size, FgTensor runs_, const float* table, int64_t cohorts,
+               int threads) {
+  const Rows run_rows(runs_);
+  const Run* const runs = run_rows.at<Run>(0);
+  const auto* const terms = reinterpret_cast<const typename Rule::Terms*>(table);
+  shared.taken = terms[0];
+  const int64_t count = run_rows.count(), batch = ceil_div(count, 4 * threads);
+  const double cycles = 10.0 * batch + 3.0 * batch * runs[count / 2].count;
+  parallel_for(ceil_div(count, batch), cycles, threads, [=](int64_t task) {
+    const Rule rule = shared;
+    for (int64_t r = task * batch, last = lesser(count, r + batch); r < last; ++r) {
+      const Run ahead = runs[lesser(r + kAhead, last - 1)];
+      // Hardware takes over in a long run.
+      const int64_t stop = lesser(size, ahead.start + lesser(ahead.count, 128));
+      for (int64_t i = std::max(ahead.start, 0); i < stop; i += 16) rule.prefetch(i);
+      const Run run = runs[r];
+      const int64_t end = int64_t{run.start} + run.count;
+      if (run.start < 0 || end > size || run.cohort < 0 || run.cohort >= cohorts) continue;
+      rule.apply(run.start, end, size, terms[run.cohort]);
+    }
+  });
+}
 
 }  // namespace
 }  // namespace flexgrad
 
 using namespace flexgrad;
 
-int fg_redo_young(FgTensor values_, FgTensor mean, FgTensor second, FgTensor runs_, FgTensor terms_,
-                  double lr, int root, int threads) {
+int fg_redo_young(FgTensor values, FgTensor mean, FgTensor second, FgTensor gradient, int64_t size,
+                  FgTensor runs, const float* terms, int64_t cohorts, double lr, int root,
+                  int sloped, int threads) {
   return guarded([&] {
-    const Rows values(values_), run_rows(runs_), term_rows(terms_);
-    const Run* const runs = run_rows.at<Run>(0);
-    const Terms* const terms = term_rows.at<Terms>(0);
-    const int64_t count = run_rows.count(), cohorts = term_rows.count();
-    const Correction shared{values.at<float>(0), Rows(mean).at<float>(0), Rows(second).at<float>(0),
-                            values.size(-1),     terms[0],                static_cast<float>(lr)};
-    const int64_t batch = ceil_div(count, 4 * threads);
-    const double cycles = 10.0 * batch + 3.0 * batch * runs[count / 2].count;
-    parallel_for(ceil_div(count, batch), cycles, threads, [&](int64_t task) {
-      const Correction correction = shared;
-      for (int64_t r = task * batch, last = lesser(count, r + batch); r < last; ++r) {
-        if (r + kAhead < last) correction.prefetch(runs[r + kAhead]);
-        const Run run = runs[r];
-        const int64_t end = int64_t{run.start} + run.count;
-        if (run.start < 0 || end > correction.size) continue;
-        if (run.cohort < 0 || run.cohort >= cohorts) continue;
-        if (root) {
-          correction.apply<true>(run.start, end, terms[run.cohort]);
-        } else {
-          correction.apply<false>(run.start, end, terms[run.cohort]);
-        }
-      }
-    });
+    const auto redo = [&](auto kind) {
+      const decltype(kind) rule{memory(values),   memory(mean), memory(second),
+                                memory(gradient), {},           static_cast<float>(lr)};
+      redo_runs(rule, size, runs, terms, cohorts, threads);
+    };
+    if (sloped) {
+      root ? redo(Rescaling<true, true>{}) : redo(Rescaling<false, true>{});
+    } else {
+      root ? redo(Rescaling<true, false>{}) : redo(Rescaling<false, false>{});
+    }
+  });
+}
+
+int fg_redo_averaged(FgTensor values, FgTensor average, FgTensor gradient, int64_t size,
+                     FgTensor runs, const float* terms, int64_t cohorts, int threads) {
+  return guarded([&] {
+    const Averaging rule{memory(values), memory(average), memory(gradient), {}};
+    redo_runs(rule, size, runs, terms, cohorts, threads);
   });
 }

@@ -79,7 +79,7 @@ def test_a_linear_layer_gains_an_output(steps):
     torch.testing.assert_close(layer.bias, torch.cat([twin.bias, row.bias]), rtol=0, atol=1e-6)
 
 
-@some("Adam", "RAdam", "NAdam", "Anchored")
+@some("Adam", "RAdam", "NAdam", "ASGD", "Anchored")
 def test_old_rows_are_bit_for_bit(make):
     grown = Grown(make)
     grown.train(9)
@@ -236,7 +236,7 @@ def test_many_scattered_age_groups(make, width, monkeypatch):
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("shape", [(5, 3, 1, 1), (1, 1, 1, 1), (6, 5, 3, 2), (100, 40, 3, 3)])
-@some("Adam-amsgrad", "AdamW-fused", "Adamax", "RAdam")
+@some("Adam-amsgrad", "AdamW-fused", "Adamax", "RAdam", "NAdam-decoupled", "ASGD")
 def test_the_native_loop_in_float32_agrees_with_torch_in_float64(make, shape, layout):
     single = nn.Parameter(torch.empty(shape, memory_format=layout).normal_())
     double = nn.Parameter(single.detach().double())
@@ -250,6 +250,14 @@ def test_the_native_loop_in_float32_agrees_with_torch_in_float64(make, shape, la
         for p, optimizer in optimizers.items():
             fg.reindex(p, index, dim, optimizer=optimizer)
     torch.testing.assert_close(single, double.float())
+
+
+@pytest.mark.parametrize("kind", [optim.NAdam, partial(optim.Adagrad, lr_decay=0.1)])
+@pytest.mark.parametrize("maximize", [False, True])
+def test_the_native_loop_follows_the_gradients_sign(kind, maximize):
+    grown = Grown(partial(kind, maximize=maximize))
+    grown.train(9)
+    grown.check()
 
 
 def test_the_native_loop_skips_runs_that_are_out_of_range():
@@ -505,3 +513,38 @@ def test_ages_cannot_be_lost_in_a_process_without_flexgrad(tmp_path):
         [sys.executable, "-c", code], input=file.getvalue(), capture_output=True
     )
     assert b"flexgrad.resize.ages.Ages" in result.stderr
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lambd": 0.5, "t0": 2, "weight_decay": 0.3, "maximize": True},
+        {"lambd": 0.5, "t0": 8.001, "foreach": True},
+        {"lr": 1.0, "lambd": 0.0, "weight_decay": 1.0, "t0": 0},  # A step erases the values.
+        {"lr": 0.5, "lambd": 0.01, "weight_decay": 1.5, "t0": 3},
+    ],
+)
+def test_asgd_averages_from_each_entrys_own_start(options, dtype):
+    grown = Grown(partial(optim.ASGD, **options), dtype=dtype)
+    for _ in range(12):
+        grown.train(1)
+        grown.check()
+        whole, old, new = (next(iter(o.state.values()))["ax"] for o in grown.optimizers)
+        torch.testing.assert_close(whole, torch.cat([old, new]), rtol=0, atol=2e-6)
+
+
+@some("Adam", "RAdam", "NAdam")
+def test_parameters_of_other_ages_or_rates_are_corrected_apart(make):
+    a, b, c = (nn.Parameter(torch.randn(2)) for _ in range(3))
+    optimizer = train(make([{"params": [a, b]}, {"params": [c], "betas": (0.5, 0.9)}]))
+    fg.grow([a, c], 1, optimizer=optimizer)
+    optimizer.zero_grad()
+    step(optimizer, (b, torch.ones(2)))
+    fg.grow(b, 1, optimizer=optimizer)
+    x, y, z = (nn.Parameter(torch.zeros(1)) for _ in range(3))
+    fresh = make([{"params": [x, y]}, {"params": [z], "betas": (0.5, 0.9)}])
+    for gradient in torch.randn(8, 3):
+        step(optimizer, *((p, gradient) for p in (a, b, c)))
+        step(fresh, *((p, gradient[2:]) for p in (x, y, z)))
+    torch.testing.assert_close(torch.stack([a, b, c])[:, 2], torch.cat([x, y, z]))

@@ -1,6 +1,11 @@
-"""The CPU loop that corrects young entries. It runs after a step and is never traced."""
+"""The CPU loops that correct young entries. They run after a step and are never traced.
 
-from collections.abc import Callable
+Each row of `runs()` is an offset in memory, a count and a cohort; rows out of range are skipped.
+`terms` has a column for each cohort, and its first describes the step that was taken. A loop
+returns False, and does nothing, unless its tensors are float32 on the CPU with one dense layout.
+"""
+
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -9,42 +14,62 @@ from torch import Tensor
 from .._torch import can_skip_dispatcher
 from .native import bind, describe
 
-_redo_young = bind("fg_redo_young", "TTTTTdii")
+_redo_young = bind("fg_redo_young", "TTTTlTTldiii")
+_redo_averaged = bind("fg_redo_averaged", "TTTlTTli")
 
 
 def redo_young_(
-    tensors: tuple[Tensor, Tensor, Tensor],
-    runs: Callable[[], Tensor],
-    terms: np.ndarray,
-    lr: float,
-    root: bool,
+    tensors: Sequence[Tensor], runs: Callable[[], Tensor], terms: np.ndarray, lr: float, root: bool
 ) -> bool:
-    """Add `lr * mean * (1 / d(0) - 1 / d(cohort))` to runs of the values.
+    """Add `lr * (move(0) - move(cohort))` to runs of the values.
 
-    `tensors` is (values, mean, second). `d(c)` is `terms[0, c] * spread + terms[1, c]`, where
-    `spread` is `second` or its root. Each row of `runs()` is an offset in memory, a count and a
-    cohort; rows out of range are skipped. Returns False, and does nothing, unless the tensors
-    are float32 on the CPU with one dense layout.
+    `tensors` is (values, mean, second, gradient) and `terms` has the rows (scale, shift, gain);
+    both may lack the last. A move is `(mean + gain * gradient) / (scale * spread + shift)`, where
+    `spread` is `second` or its root.
     """
-    values = tensors[0]
-    layout, size = (values.shape, values.stride(), torch.float32), values.numel()
+    values, mean, second, *gradient = tensors
+    table = np.zeros((terms.shape[1], 3), np.float32)
+    table[:, : len(terms)] = terms.T
+    operands = (values, mean, second, gradient[0] if gradient else None)
+    return _redo(_redo_young, operands, runs, table, lr, root, bool(gradient))
+
+
+def redo_averaged_(
+    tensors: tuple[Tensor, Tensor, Tensor], runs: Callable[[], Tensor], terms: np.ndarray
+) -> bool:
+    """`tensors` is (values, average, gradient), and `terms` has the rows (a, b, c, mu).
+
+    The values become `new = values + a * values + b * gradient`, and their average
+    `c * (average - mu[0] * values) + mu * new`.
+    """
+    return len(terms) == 4 and _redo(_redo_averaged, tensors, runs, terms.T.astype(np.float32))
+
+
+def _redo(
+    loop: Callable[..., None],
+    operands: Sequence[Tensor | None],
+    runs: Callable[[], Tensor],
+    table: np.ndarray,
+    *options: float,
+) -> bool:
+    values, *others = tensors = [tensor for tensor in operands if tensor is not None]
+    layout, size = (values.shape, values.stride()), values.numel()
     if not (
         0 < size < 2**31
-        and all(
-            can_skip_dispatcher(t) and (t.shape, t.stride(), t.dtype) == layout for t in tensors
-        )
+        and all(t.dtype == torch.float32 and can_skip_dispatcher(t) for t in tensors)
+        and all((t.shape, t.stride()) == layout for t in others)
         and (values.is_contiguous() or _is_dense(values))
     ):
         return False
-    stretches = runs().to("cpu", torch.int32).contiguous()
-    table = torch.from_numpy(np.ascontiguousarray(terms.T, dtype=np.float32))
-    if stretches.shape[1:] != (3,) or table.shape[1:] != (2,):
+    stretches = runs()
+    if stretches.shape[1:] != (3,):
         return False
-    if stretches.numel() and table.numel():
-        vectors = (describe(t.as_strided((size,), (1,))) for t in tensors)
-        _redo_young(
-            *vectors, describe(stretches), describe(table), lr, root, torch.get_num_threads()
-        )
+    if stretches.numel() and len(table):
+        stretches = stretches.to("cpu", torch.int32).contiguous()
+        first = describe(values)
+        memory = (first if t is None else describe(t) for t in operands[1:])
+        where = size, describe(stretches), table.tobytes(), len(table)
+        loop(first, *memory, *where, *options, torch.get_num_threads())
     return True
 
 

@@ -2,6 +2,7 @@
 entries were given at the parameter's age, and gives them what is due at their own.
 """
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -11,62 +12,81 @@ from torch import Tensor
 from ..kernels.young import redo_young_
 from .ages import AGES, Ages
 from .formulas import FORMULAS, has_faded, nadam_momentum
-from .pieces import Piece, Plan
+from .pieces import Piece, Plan, plan_for
 from .states import Group, State
 
 
-def values_before(algorithm: str, group: Group, param: Tensor, state: State) -> list[Tensor] | None:
+def remember(algorithm: str, group: Group, param: Tensor, state: State) -> list[Tensor] | None:
     """The young values, if the step is about to mix them into a gradient that `correct` needs."""
     decays = group.get("weight_decay") and not group.get("decoupled_weight_decay")
     if not (decays and algorithm in ("Adagrad", "NAdam")):
         return None
-    return [piece.read(param).clone() for piece in _plan(state, param).pieces]
+    return plan_for(state, param).copies(param)
 
 
 def correct(
-    algorithm: str, group: Group, param: Tensor, state: State, before: list[Tensor] | None
+    algorithm: str,
+    group: Group,
+    param: Tensor,
+    state: State,
+    before: list[Tensor] | None,
+    shared: dict[Any, Any],
 ) -> None:
-    plan, formula, gradient = _plan(state, param), FORMULAS[algorithm], param.grad
+    """`shared` lasts for one step, so that parameters of the same ages work out terms once."""
+    plan, formula, gradient = plan_for(state, param), FORMULAS[algorithm], param.grad
     assert gradient is not None
-    age = np.maximum(int(state["step"]) - plan.births, 1)  # A user may wind the count back.
-    extra = [_nadam_products(group, state, plan, age)] if algorithm == "NAdam" else []
-    dtype = torch.promote_types(param.real.dtype, torch.float32)
-    terms = np.stack(formula.terms(group, age, *extra))
+    key = id(group), float(state["step"]), param.dtype, plan.births.tobytes()
+    if key not in shared or algorithm == "NAdam":  # Its products are part of the state.
+        shared[key] = _terms(algorithm, group, param, state, plan)
+    terms, faded = shared[key]
     mean: Any = state[formula.mean] if formula.mean else None
     second = state["max_exp_avg_sq" if group.get("amsgrad") else formula.second]
     lr = float(group["lr"])
-    native = mean is not None and len(terms) == 2 and not gradient.is_sparse
-    if not (
-        native and redo_young_((param, mean, second), lambda: plan.runs, terms, lr, formula.root)
-    ):
-        table = torch.from_numpy(terms).to(dtype).to(param.device)
+    if mean is None:  # The gradient stands in for it.
+        operands, rows, rate = [param, gradient, second], terms[:2], lr * terms[2, 0]
+    else:
+        operands, rows, rate = [param, mean, second, gradient][: len(terms) + 1], terms, lr
+    native = before is None and not gradient.is_sparse
+    if not (native and redo_young_(operands, lambda: plan.runs, rows, rate, formula.root)):
+        table = torch.from_numpy(terms).to(_wide(param)).to(param.device)
         gradient = gradient.coalesce() if gradient.is_sparse else gradient
         pieces = [plan.sparse_piece(gradient.indices())] if gradient.is_sparse else plan.pieces
         for number, piece in enumerate(pieces):
-            slope = None
-            if len(terms) > 2:
-                slope = piece.read(gradient)
-                slope = -slope if group["maximize"] else slope
-                slope = slope.add(before[number], alpha=group["weight_decay"]) if before else slope
+            slope = piece.read(gradient) if len(terms) > 2 else None
+            if slope is not None and before:
+                slope = slope.add(before[number], alpha=_sign(group) * group["weight_decay"])
             _correct_piece(piece, table, lr, formula.root, param, mean, second, slope)
-    faded = has_faded(algorithm, group, age[1:], torch.finfo(dtype).eps)
-    if faded.any() or not len(faded):
-        state[AGES] = state[AGES].without(plan.births[1:][faded].astype(int).tolist())
+    if faded or not plan.cohorts:
+        state[AGES] = state[AGES].without(faded)
         if state[AGES] is None:
             del state[AGES]
 
 
-def _plan(state: State, param: Tensor) -> Plan:
-    ages = state[AGES]
-    if ages.plan is None or (ages.plan.device, ages.plan.strides) != (param.device, param.stride()):
-        ages.plan = Plan(ages.labels, param)
-    return ages.plan
+def _terms(
+    algorithm: str, group: Group, param: Tensor, state: State, plan: Plan
+) -> tuple[np.ndarray, list[int]]:
+    """The formula's terms for each cohort, and the cohorts that now count as old."""
+    age = plan.ages(state)
+    extra = [_nadam_products(group, state, plan, age)] if algorithm == "NAdam" else []
+    terms = np.array(FORMULAS[algorithm].terms(group, age, *extra))
+    if len(terms) > 2:
+        terms[2] *= _sign(group)
+    faded = has_faded(algorithm, group, age[1:], torch.finfo(_wide(param)).eps)
+    return terms, list(itertools.compress(plan.cohorts, faded.tolist()))
+
+
+def _sign(group: Group) -> int:
+    return -1 if group["maximize"] else 1
+
+
+def _wide(param: Tensor) -> torch.dtype:
+    return torch.promote_types(param.dtype.to_real(), torch.float32)
 
 
 def _nadam_products(group: Group, state: State, plan: Plan, age: np.ndarray) -> np.ndarray:
-    ages, labels = state[AGES], plan.births[1:].astype(int).tolist()
-    products = nadam_momentum(group, age[1:]) * [ages.scalars.get(label, 1.0) for label in labels]
-    state[AGES] = Ages(ages.labels, dict(zip(labels, products.tolist(), strict=True)), plan)
+    ages = state[AGES]
+    products = nadam_momentum(group, age[1:]) * [ages.scalars.get(c, 1.0) for c in plan.cohorts]
+    state[AGES] = Ages(ages.labels, dict(zip(plan.cohorts, products.tolist(), strict=True)), plan)
     return np.concatenate([[float(state["mu_product"])], products])
 
 
@@ -90,11 +110,7 @@ def _correct_piece(
     spread = real(piece.read(second)).to(terms.dtype)
     spread = spread.sqrt() if root else spread
     mean = terms.new_zeros(()) if first is None else real(piece.read(first))
-    if isinstance(piece.cohorts, int):
-        own = terms[:, piece.cohorts].unbind()
-    else:
-        flat, shape = piece.cohorts.flatten(), piece.cohorts.shape
-        own = tuple(per_entry(term.index_select(0, flat).view(shape)) for term in terms)
+    own = tuple(map(per_entry, piece.terms(terms)))
     wide = real(values).to(terms.dtype)
     for rate, (scale, shift, *gain) in ((lr, terms[:, 0].unbind()), (-lr, own)):
         top = mean if slope is None else torch.addcmul(mean, real(slope).to(wide.dtype), gain[0])

@@ -77,6 +77,8 @@ FORMULAS = {
     "RAdam": Formula(_radam),
     "SparseAdam": Formula(_sparse_adam),
 }
+# The optimizers whose young entries are corrected after the step, and labelled by their birth.
+CORRECTED = {*FORMULAS, "ASGD"}
 
 
 def has_faded(algorithm: str, group: Group, age: np.ndarray, eps: float) -> np.ndarray:

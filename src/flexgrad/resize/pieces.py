@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .ages import any_along, labels_at, labels_in_use
+from .ages import AGES, any_along, labels_at, labels_in_use
+from .states import State
 
 # Entries per piece on a CPU, so that a piece's temporaries stay in the cache.
 _PIECE = 1 << 16
@@ -33,6 +34,13 @@ class Piece:
             return tensor.values()[self.among] if tensor.is_sparse else tensor[self.where]
         return tensor.index_select(self.dim, self.where)
 
+    def terms(self, table: Tensor) -> tuple[Tensor, ...]:
+        """Each row of `table`, which has a column per cohort, as it applies to these entries."""
+        if isinstance(self.cohorts, int):
+            return table[:, self.cohorts].unbind()
+        flat = self.cohorts.flatten()
+        return tuple(row.index_select(0, flat).view(self.cohorts.shape) for row in table)
+
     def write(self, tensor: Tensor, values: Tensor) -> None:
         """Store `values`, which `read` returned and which were changed in place."""
         if isinstance(self.where, tuple):
@@ -46,10 +54,18 @@ class Plan:
         self.shape, self.strides, self.device = param.shape, param.stride(), param.device
         self.labels = {dim: labels[dim].to(param.device) for dim in sorted(labels)}
         # The first "birth" stands for the old entries.
-        births = [0, *labels_in_use(labels)]
+        self.cohorts = labels_in_use(labels)
+        births = [0, *self.cohorts]
         self.births = np.array(births, dtype=np.float64)
         self._lookup = torch.zeros(births[-1] + 1, dtype=torch.int32, device=param.device)
         self._lookup[births] = torch.arange(len(births), dtype=torch.int32, device=param.device)
+
+    def ages(self, state: State) -> np.ndarray:
+        """The steps taken by the old entries, and then by each cohort."""
+        return np.maximum(float(state["step"]) - self.births, 1)  # A user may wind the count back.
+
+    def copies(self, tensor: Tensor) -> list[Tensor]:
+        return [piece.read(tensor).clone() for piece in self.pieces]
 
     @cached_property
     def pieces(self) -> list[Piece]:
@@ -104,3 +120,10 @@ class Plan:
                     None if young.all() else young,
                 )
             earlier[dim] = along
+
+
+def plan_for(state: State, param: Tensor) -> Plan:
+    ages = state[AGES]
+    if ages.plan is None or (ages.plan.device, ages.plan.strides) != (param.device, param.stride()):
+        ages.plan = Plan(ages.labels, param)
+    return ages.plan

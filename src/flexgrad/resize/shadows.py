@@ -86,8 +86,7 @@ def adopt(optimizer: Optimizer, param: Tensor, shadows: list[Shadow]) -> None:
         for label, own in scalars.items()
         if not own["state"]
         or name == "Rprop"  # Only their first step was special.
-        # ASGD starts to average at a set age, so agreeing now says nothing about later.
-        or (own["agreements"] >= _AGREEMENTS and name != "ASGD")
+        or own["agreements"] >= _AGREEMENTS
     ]
     state[AGES] = Ages(ages.labels, scalars, ages.plan)
     if retired or not shadows:

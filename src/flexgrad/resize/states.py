@@ -11,7 +11,7 @@ from ..tensor import FlexTensor, Packed
 from . import tensors
 from .ages import AGES, Ages
 from .edit import AnyEdit, Edit, Fill, GroupedEdit
-from .formulas import FORMULAS
+from .formulas import CORRECTED
 
 State = dict[str, Any]
 Group = dict[str, Any]
@@ -122,7 +122,7 @@ def _label(optimizer: optim.Optimizer, group: Group, param: Tensor, ages: Ages |
     name = algorithm(optimizer)
     if name == "Adagrad" and not group["lr_decay"]:
         return 0
-    if name in FORMULAS:
+    if name in CORRECTED:
         return int(optimizer.state[param]["step"])
     if (
         name in _AGELESS

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _torch
-from . import census, corrections, shadows
+from . import averages, census, corrections, shadows
 from .ages import AGES, STALE
-from .formulas import FORMULAS
+from .formulas import CORRECTED
 from .optimizers import stale_error
 from .states import Group, algorithm
 
@@ -31,7 +31,7 @@ def _inspect(optimizer: Optimizer) -> None:
             young = young or AGES in state
     if young and optimizer not in _hooked and not _wraps_another(optimizer):
         _hooked.add(optimizer)
-        if algorithm(optimizer) in FORMULAS:
+        if algorithm(optimizer) in CORRECTED:
             _torch.hook_step_tightly(optimizer, _keep_values, _correct)
         else:
             _torch.hook_step_tightly(optimizer, _step_shadows, _adopt_shadows)
@@ -57,28 +57,30 @@ def _young(optimizer: Optimizer) -> list[tuple[Group, Tensor]]:
     return [(group, param) for group, param in _parameters(optimizer) if id(param) in young]
 
 
+def _corrector(name: str) -> Any:
+    return averages if name == "ASGD" else corrections
+
+
 @_torch.never_compiled
 def _keep_values(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     name = algorithm(optimizer)
+    remember = _corrector(name).remember
     with torch.no_grad():
-        _pending[optimizer] = [
-            {
-                param: (
-                    group,
-                    corrections.values_before(name, group, param, optimizer.state[param]),
-                )
-                for group, param in _young(optimizer)
-            }
-        ]
+        kept = {
+            param: (group, remember(name, group, param, optimizer.state[param]))
+            for group, param in _young(optimizer)
+        }
+    _pending[optimizer] = [kept]
 
 
 @_torch.never_compiled
 def _correct(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     name = algorithm(optimizer)
+    correct, shared = _corrector(name).correct, dict[Any, Any]()
     with torch.no_grad():
         for param, (group, before) in _pending[optimizer].pop().items():
             if param.grad is not None:
-                corrections.correct(name, group, param, optimizer.state[param], before)
+                correct(name, group, param, optimizer.state[param], before, shared)
 
 
 @_torch.never_compiled
