@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: demo test lint check-native
+.PHONY: demo test lint bench check-native
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -15,6 +15,10 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mkdocs build --strict --quiet
+
+bench: .venv/bench.stamp
+	$(BIN)/python benchmarks/report.py
 
 # The script says which packages each way needs.
 check-native:

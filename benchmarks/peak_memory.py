@@ -1,0 +1,35 @@
+"""Peak resident memory while training 16 square layers at batch 64, above that with tiny layers."""
+
+import resource
+import subprocess
+import sys
+
+import linear
+import torch
+from torch import nn
+
+
+def train(name: str, size: int) -> None:
+    model = nn.Sequential(*(linear.LAYERS[name](size) for _ in range(16)))
+    optimizer = linear.make_optimizer(name, model)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(torch.randn(64, size)).square().mean().backward()
+        optimizer.step()
+
+
+def measure(name: str, size: int = 2048) -> int:
+    """Bytes, from two fresh processes."""
+    large, tiny = (
+        int(subprocess.check_output([sys.executable, __file__, name, str(n)])) for n in (size, 8)
+    )
+    return large - tiny
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 3:
+        train(sys.argv[1], int(sys.argv[2]))
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    else:
+        for contender in ("float32", "lean"):
+            print(f"{contender}: {measure(contender) / 2**20:.0f} MiB")

@@ -1,0 +1,169 @@
+"""Run the speed and memory benchmarks beside their peers, and rewrite the manual's table and chart."""
+
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import conv
+import linear
+import logic
+import matplotlib.pyplot as plt
+import peak_memory
+import torch
+import torch.nn.functional as F
+from timing import race
+
+import flexgrad as fg
+
+ROOT = Path(__file__).parents[1]
+THREADS = (1, 2)
+PEERS = ("bfloat16", "Brevitas", "bitorch")
+PRODUCTS = 256 * 4096**2
+
+
+class Work(NamedTuple):
+    name: str
+    targets: tuple[float, float]  # with AVX2, and with AVX-512
+    measure: Callable[[], dict[str, float]]
+
+
+def dense(work: str, ours: str = "flexgrad", peers=PEERS, **sizes) -> dict[str, float]:
+    times = linear.measure(work, ["float32", *peers, ours], **sizes)
+    return times | {"flexgrad": times[ours]}
+
+
+def convolution(work: str) -> dict[str, float]:
+    floats, binary = (conv.passes(conv.Work(), is_binary)[work] for is_binary in (False, True))
+    return race({"float32": floats, "flexgrad": binary})
+
+
+def demo_step() -> dict[str, float]:
+    sys.path.append(str(ROOT / "examples"))
+    import demo
+
+    x, y = torch.randn(demo.IDX.batch, 784), torch.randint(10, (demo.IDX.batch,))
+
+    def stepper(kind: str) -> Callable[[], None]:
+        model = demo.build(kind, 784, demo.IDX.width, 10)
+        optimizers = demo.make_optimizers(kind, model, demo.IDX)
+
+        def step() -> None:
+            model.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+
+        return step
+
+    return race({"float32": stepper("float"), "flexgrad": stepper("binary")}, 3)
+
+
+def against(peer: str, measure: Callable[[], dict[str, float]]) -> dict[str, float]:
+    times = measure()
+    return {"float32": times[peer], "flexgrad": times["packed"]}
+
+
+WORKS = [
+    Work("Linear forward", (10, 20), partial(dense, "forward")),
+    Work("Linear forward, batch 1", (20, 20), partial(dense, "forward", batch=1)),
+    Work("Linear backward", (4, 4), partial(dense, "backward", peers=PEERS[1:])),
+    Work("Linear step", (3, 3), partial(dense, "step", peers=())),
+    Work("Linear step, lean", (5, 5), partial(dense, "step", "lean", PEERS[1:])),
+    Work(
+        "The same at 4097², batch 255",
+        (5, 5),
+        partial(dense, "step", "lean", (), size=4097, batch=255),
+    ),
+    Work("Convolution forward", (6, 12), partial(convolution, "forward")),
+    Work("Convolution step", (2.5, 2.5), partial(convolution, "step")),
+    Work("Fashion-MNIST network, step", (1.8, 1.8), demo_step),
+    Work("AND of 2²⁷ bits", (6, 6), partial(against, "bool", logic.bulk)),
+    Work("AND of 320 bits, with backward", (1 / 1.5,) * 2, partial(against, "stock", logic.small)),
+]
+
+
+def ratios(runs: list[dict[str, float]], name: str) -> str:
+    if name not in runs[0]:
+        return ""
+    return " / ".join(f"{run['float32'] / run[name]:.3g}" for run in runs)
+
+
+def peak_rates() -> list[float]:
+    with tempfile.TemporaryDirectory() as folder:
+        source = ROOT / "benchmarks" / "peak.cpp"
+        subprocess.check_call(["c++", "-O2", "-march=native", source, "-o", f"{folder}/peak"])
+        return [float(rate) for rate in subprocess.check_output(f"{folder}/peak").split()]
+
+
+def draw(results: dict[str, list[dict[str, float]]], targets: dict[str, float]) -> None:
+    figure, axes = plt.subplots(figsize=(8, 4.6), layout="constrained")
+    for place, threads in enumerate(THREADS):
+        gains = [runs[place]["float32"] / runs[place]["flexgrad"] for runs in results.values()]
+        rows = [row + 0.38 * place - 0.19 for row in range(len(gains))]
+        bars = axes.barh(
+            rows, [gain - 1 for gain in gains], 0.36, left=1, label=f"threads: {threads}"
+        )
+        axes.bar_label(bars, [f"{gain:.3g}×" for gain in gains], padding=3, fontsize=7)
+    axes.scatter(
+        targets.values(), range(len(targets)), c="black", marker="|", s=260, label="target"
+    )
+    axes.set_yticks(range(len(results)), results)
+    axes.set(xscale="log", xlabel="times as fast as stock PyTorch", xlim=(0.25, 100))
+    axes.set_xticks([0.5, 1, 2, 5, 10, 20, 50], ["0.5", "1", "2", "5", "10", "20", "50"])
+    axes.invert_yaxis()
+    axes.legend(loc="lower right")
+    figure.savefig(ROOT / "docs" / "benchmarks.png", dpi=110)
+
+
+def main() -> None:
+    results: dict[str, list[dict[str, float]]] = {}
+    targets = {work.name: work.targets[fg.kernel_path() == "avx512"] for work in WORKS}
+    lines = [
+        f"| Work | flexgrad | Target | Time, ms | {' | '.join(PEERS)} |",
+        "|---" * (4 + len(PEERS)) + "|",
+    ]
+    for work in WORKS:
+        runs = results[work.name] = []
+        for threads in THREADS:
+            torch.set_num_threads(threads)
+            runs.append(work.measure())
+        missed = any(run["float32"] / run["flexgrad"] < targets[work.name] for run in runs)
+        cells = [
+            *(work.name, f"**{ratios(runs, 'flexgrad')}**"),
+            f"{targets[work.name]:.2g}" + ", missed" * missed,
+            " / ".join(f"{run['flexgrad'] * 1e3:.3g}" for run in runs),
+            *(ratios(runs, peer) for peer in PEERS),
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+        print(lines[-1], flush=True)
+
+    packed_peak, float_peak = peak_rates()
+    forward, backward = (
+        results[f"Linear {name}"][0]["flexgrad"] for name in ("forward", "backward")
+    )
+    stock, lean = (peak_memory.measure(name) / 2**20 for name in ("float32", "lean"))
+    lines += [
+        "",
+        "| Measure | Result |",
+        "|---|---|",
+        f"| Bits × bits, share of the `{fg.kernel_path()}` peak | {PRODUCTS / forward / packed_peak:.0%} |",
+        f"| Floats × bits, share of that peak | {2 * PRODUCTS / backward / float_peak:.0%} |",
+        f"| Peak memory, lean | {lean:.0f} MiB, {stock / lean:.1f}× below float32's {stock:.0f} MiB "
+        "(target: 8×) |",
+    ]
+    print(*lines[-3:], sep="\n")
+    page = ROOT / "docs" / "benchmarks.md"
+    table = "\n".join(["<!-- make bench -->", *lines, "<!-- end -->"])
+    page.write_text(
+        re.sub("<!-- make bench -->.*<!-- end -->", table, page.read_text(), flags=re.S)
+    )
+    draw(results, targets)
+
+
+if __name__ == "__main__":
+    main()
