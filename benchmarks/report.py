@@ -1,4 +1,4 @@
-"""Run the speed and memory benchmarks beside their peers, and rewrite the manual's table and chart."""
+"""Run the benchmarks beside their peers, and rewrite the table and the chart in the manual."""
 
 import re
 import subprocess
@@ -151,10 +151,9 @@ def main() -> None:
         "",
         "| Measure | Result |",
         "|---|---|",
-        f"| Bits × bits, share of the `{fg.kernel_path()}` peak | {PRODUCTS / forward / packed_peak:.0%} |",
-        f"| Floats × bits, share of that peak | {2 * PRODUCTS / backward / float_peak:.0%} |",
-        f"| Peak memory, lean | {lean:.0f} MiB, {stock / lean:.1f}× below float32's {stock:.0f} MiB "
-        "(target: 8×) |",
+        f"| Bits × bits, share of the peak | {PRODUCTS / forward / packed_peak:.0%} |",
+        f"| Floats × bits, share of the peak | {2 * PRODUCTS / backward / float_peak:.0%} |",
+        f"| Peak memory, lean | {lean:.0f} MiB, {stock / lean:.1f}× below float32 (target: 8×) |",
     ]
     print(*lines[-3:], sep="\n")
     page = ROOT / "docs" / "benchmarks.md"

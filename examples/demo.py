@@ -50,7 +50,9 @@ def make_optimizers(kind: str, model: nn.Module, recipe: Recipe) -> list[torch.o
         for weight in packed:
             weight.requires_grad_(False)
         return [norms]
-    return [fg.optim.Bop(packed, lr=recipe.lr, threshold=recipe.threshold), norms]
+    # One byte of state per weight, updated in backward, so that no weight gradient is kept.
+    lean = {"state_dtype": torch.int8, "in_backward": True}
+    return [fg.optim.Bop(packed, recipe.lr, recipe.threshold, **lean), norms]
 
 
 def training_bytes(model: nn.Module, optimizers: list, batch: torch.Tensor) -> int:
