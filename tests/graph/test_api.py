@@ -170,6 +170,17 @@ def test_a_depthwise_layer_that_is_applied_as_a_function():
     assert (model[1].conv.in_channels, model[1].conv.groups) == (6, 6)
 
 
+def test_a_parametrized_layer_is_pruned_and_reloaded():
+    def build():
+        return grouped(nn.utils.parametrizations.weight_norm(nn.Conv2d(8, 8, 3)))
+
+    (model, x), (fresh, _) = build(), build()
+    fg.trace(model, x).prune(0.25)
+    fg.load_state_dict(fresh, model.state_dict())
+    assert fresh[1].weight.shape == (6, 6, 3, 3)
+    assert_close(fresh(x), model(x))
+
+
 def test_down_to_one_unit_and_back():
     model, x = grouped(nn.Conv2d(8, 8, 3, groups=8))
     graph = fg.trace(model, x)

@@ -103,6 +103,8 @@ def _check_layer(layer: nn.Module, name: str, transaction: Transaction) -> None:
     rule = rule_for(layer)
     for side in rule.sides(layer).values() if rule else ():
         own = [tensor_of(layer, axis.name) for axis in side.axes]
+        if not set(map(id, own)) <= set(map(id, [*layer.parameters(), *layer.buffers()])):
+            continue  # A parametrized weight is computed, and still has its old shape.
         shapes = {
             axis.name: tuple(transaction.shape(t)) for axis, t in zip(side.axes, own, strict=True)
         }
