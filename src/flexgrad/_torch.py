@@ -21,7 +21,6 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 can_assign_data = torch._has_compatible_shallow_copy_type
 format_values = torch._tensor_str._tensor_str
 function_mode_is_active = torch._C._is_torch_function_mode_enabled
-transform_is_active = torch._C._are_functorch_transforms_active
 without_function_rules = torch._C.DisableTorchFunctionSubclass
 
 
@@ -256,6 +255,7 @@ def can_skip_dispatcher(tensor: torch.Tensor) -> bool:
         or tensor.is_quantized
         or tensor._is_zerotensor()
         or torch._C._is_tracing()
+        or transforms_are_active()
         or torch.autograd.profiler._is_profiler_enabled
     )
 
@@ -337,3 +337,64 @@ unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 def bare_apply(function: Any) -> Callable[..., Any]:
     """A stock Function's `apply`, without the Python layer that serves `torch.func`."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def is_symbolic(tensor: Tensor) -> bool:
+    """Whether this stands in for a tensor while a graph is compiled, and has no values."""
+    return type(tensor) not in _PLAIN_TYPES and torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+def is_compiled_write_back(tensor: Tensor) -> bool:
+    """Whether a write to this ends a compiled graph, where only a plain `copy_` is allowed."""
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def compiler_is_running() -> bool:
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def keep_uncompiled(*functions: Any) -> None:
+    """Stop dynamo from starting a graph in these functions, or below them, after a graph break.
+
+    It costs a call nothing, and dynamo still follows a call to them from a user's code.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def graph_break(reason: str) -> None:
+    torch._dynamo.graph_break(msg=reason)
+
+
+def leave_compiled_graph(reason: str) -> None:
+    """`graph_break`, for code that dynamo runs on fake tensors and does not follow."""
+    if compiler_is_running():
+        raise torch._dynamo.exc.Unsupported(reason)
+
+
+def forget_compiled_code() -> None:
+    if "torch._dynamo" in sys.modules and torch._dynamo.convert_frame.input_codes.seen:
+        torch.compiler.reset()
+
+
+native_pad = torch._C._nn.pad  # where dynamo ends up, since it looks inside `F.pad`
+with_function_rules = torch._C._EnableTorchFunction
+HigherOrderOperator = torch._ops.HigherOrderOperator
+function_rules_are_on = torch._C._is_torch_function_enabled
+tree_flatten = torch.utils._pytree.tree_flatten
+tree_unflatten = torch.utils._pytree.tree_unflatten
+
+
+def called_within_transform() -> bool:
+    """Whether `torch.func` is among the callers. Below the dispatcher, nothing else tells."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals.get("__name__") in _TRANSFORM_MODULES:
+            return True
+        frame = frame.f_back
+    return False
+
+
+_TRANSFORM_MODULES = ("torch._functorch.vmap", "torch._functorch.eager_transforms")

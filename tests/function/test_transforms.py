@@ -174,15 +174,14 @@ class TimesByte(fg.Function):
         return {"x": grad * ctx.saved_tensors[0]}
 
 
-def test_frozen_storage_works_and_trainable_storage_is_refused():
+def test_frozen_storage_works_and_so_does_trainable_storage():
     weight = fg.wrap(torch.tensor(7, dtype=torch.uint8), (2, 2))
     assert func.vmap(func.grad(lambda x: TimesByte.apply(x, weight)))(torch.ones(2)).tolist() == [
         7,
         7,
     ]
     weight.requires_grad_()
-    with pytest.raises(RuntimeError, match="`weight` as raw storage"):
-        func.grad(lambda x: TimesByte.apply(x, weight))(torch.ones(()))
+    assert func.grad(lambda x: TimesByte.apply(x, weight))(torch.ones(())) == 7
 
 
 @pytest.fixture
@@ -262,7 +261,7 @@ def test_an_integer_output_of_compiled_code_keeps_its_gradient(compile_):
         backward = staticmethod(lambda ctx, grad: grad)
 
     x = torch.tensor([1.5, 2.7], requires_grad=True)
-    y = compile_(lambda x: Floor.apply(x * 2), fullgraph=False)(x)
+    y = compile_(lambda x: Floor.apply(x * 2))(x)
     y.backward(torch.ones(2))
     assert y.raw.tolist() == [3, 5] and x.grad.tolist() == [2, 2]
 
@@ -270,6 +269,6 @@ def test_an_integer_output_of_compiled_code_keeps_its_gradient(compile_):
 def test_raw_storage_in_compiled_code(compile_):
     weight = fg.wrap(torch.tensor(7, dtype=torch.uint8), (2, 2))
     x = torch.tensor([1.5, 2.5], requires_grad=True)
-    y = compile_(lambda x: TimesByte.apply(x * 2, weight) + 1, fullgraph=False)(x)
+    y = compile_(lambda x: TimesByte.apply(x * 2, weight) + 1)(x)
     y.sum().backward()
     assert y.tolist() == [22, 36] and x.grad.tolist() == [14, 14]

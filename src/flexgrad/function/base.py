@@ -6,13 +6,11 @@ from typing import Any, ClassVar
 
 import torch
 
-from .._torch import never_compiled, transforms_are_active
+from .._torch import keep_uncompiled, transforms_are_active
 from . import compiled, eager, transforms
 from .call import Call
 from .definition import Definition
 from .reduction import Rule
-
-_run_outside_graph = never_compiled(eager.run)
 
 
 # Not a subclass of the stock Function: dynamo would bypass `apply`, and with it `reduce` and `raw`.
@@ -52,9 +50,9 @@ class Function:
         """Run `forward`, and record `backward` for autograd."""
         call = Call(cls._definition, args, kwargs)
         if transforms_are_active():
-            return transforms.run(call)
+            return transforms.run(call, args, kwargs)
         if torch.compiler.is_dynamo_compiling():
-            return _run_outside_graph(call, cls._node) if call.holds_flex else compiled.run(call)
+            return compiled.run(call)
         caller = sys._getframe(1)
         call.site = caller.f_code.co_filename, caller.f_lineno
         return eager.run(call, cls._node)
@@ -89,3 +87,7 @@ class Function:
     def vmap(cls, info: Any, in_dims: tuple[Any, ...], *args: Any) -> Any:
         """Compute a batch under `torch.vmap`, and return `(output, out_dims)`."""
         raise NotImplementedError(f"`{cls.__name__}` defines no `vmap`.")
+
+
+# If dynamo cannot follow a call to its end, the whole call runs eagerly.
+keep_uncompiled(Function.apply, eager.backward)

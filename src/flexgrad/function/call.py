@@ -18,6 +18,8 @@ class Call:
     site: tuple[str, int] | None = None
     # Empty tensors that stand for the arguments that arrived as raw storage.
     anchors: Sequence[Tensor] = ()
+    # In a compiled graph, the positions of the outputs whose gradient a plain tensor carries.
+    carried: list[int]
     result: Any = None
     result_outline: Any = None
 

@@ -46,7 +46,7 @@ def refuse_lost_write(call: Call, loan: Loan) -> None:
         )
 
 
-def _raw_of(tensor: FlexTensor) -> Tensor:
+def raw_of(tensor: FlexTensor) -> Tensor:
     if not isinstance(tensor, Packed):
         return tensor._resolved().raw
     if tensor._owner is not None:
@@ -71,7 +71,7 @@ def lend(call: Call) -> tuple[list[Tensor], list[Loan]]:
                     "its own. Pass the whole tensor."
                 )
             if isinstance(tensor, FlexTensor):
-                raw = given[index] = _raw_of(tensor)
+                raw = given[index] = raw_of(tensor)
                 loans.append(Loan(tensor, raw))
     return given, loans
 
@@ -125,6 +125,11 @@ def is_integer(tensor: Tensor) -> bool:
     return tensor.dtype in INTEGER_DTYPES and tensor.layout == torch.strided
 
 
+def integer_gradient_dtype(call: Call) -> torch.dtype:
+    precise = any(tensor.dtype == torch.float64 for tensor in call.tensors)
+    return torch.float64 if precise else torch.get_default_dtype()
+
+
 def settle_outputs(call: Call, ctx: Any, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """Make `Ints` of plain integers, and let a mark on raw storage count for its wrapper."""
     constant, dirty = ctx.non_differentiable or (), ctx.dirty_tensors or ()
@@ -136,7 +141,5 @@ def settle_outputs(call: Call, ctx: Any, outputs: tuple[Tensor, ...]) -> tuple[T
             if constant and any(_stores(output, marked) for marked in constant):
                 ctx.mark_non_differentiable(*ctx.non_differentiable, output)
         elif is_integer(output) and not any(output is marked for marked in (*constant, *dirty)):
-            precise = any(tensor.dtype == torch.float64 for tensor in call.tensors)
-            dtype = torch.float64 if precise else torch.get_default_dtype()
-            settled[index] = Ints(output, shape=output.shape, dtype=dtype)
+            settled[index] = Ints(output, shape=output.shape, dtype=integer_gradient_dtype(call))
     return tuple(settled)

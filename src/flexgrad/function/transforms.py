@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..tensor import FlexTensor
+from ..tensor.transforms import as_one_step, flex_inside, revealed
 from . import eager, storage
 from .call import Call
 from .nests import arrange, children, count_tensors, specs_in
@@ -49,33 +49,15 @@ def _vmap(info: Any, in_dims: tuple[Any, ...], call: Call, *tensors: Tensor) -> 
     return outputs, tuple(out_dims)
 
 
-def _lend_constants(call: Call) -> None:
-    """Put raw storage in the place of flex tensors, which these transforms cannot follow."""
+def run(call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
     definition = call.definition
-    for index, tensor in enumerate(call.tensors):
-        inner = torch.func.debug_unwrap(tensor)
-        if (
-            isinstance(inner, FlexTensor)
-            and storage.arrives_raw(call, index, inner)
-            and (inner is not tensor or tensor.requires_grad)
-        ):
-            name = call.name_of_tensor(index)
-            raise RuntimeError(
-                f"`{definition.name}` takes `{name}` as raw storage, which `torch.func` can "
-                "neither differentiate nor batch. Close over `t.detach()`, or use `backward()`."
-            )
-    storage.unpack_values(call)
-    call.tensors, _ = storage.lend(call)
-
-
-def run(call: Call) -> Any:
-    definition = call.definition
+    if any(flex_inside(tensor) is not None for tensor in call.tensors):
+        return as_one_step(definition.function.apply, args, kwargs, f"{definition.name}.apply")
     if definition.takes_ctx:
         raise RuntimeError(
             f"To run under `torch.func`, `{definition.name}` must define `setup_context`, and its "
             "`forward` must not take `ctx`."
         )
-    _lend_constants(call)
     members = {
         "forward": staticmethod(_forward),
         "setup_context": staticmethod(_setup_context),
@@ -86,4 +68,4 @@ def run(call: Call) -> Any:
     if definition.defines_vmap:
         members["vmap"] = staticmethod(_vmap)
     node: Any = type(definition.name, (torch.autograd.Function,), members)
-    return call.finish(node.apply(call, *call.tensors))
+    return call.finish([revealed(output) for output in node.apply(call, *call.tensors)])

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._torch import tree_leaves, tree_map_only
+from .._torch import native_pad, tree_leaves, tree_map_only
 from ..tensor import Ints, Packed, rule, straight_through
 from ..tensor.arguments import exact_tensor
+from ..tensor.deferred import first_fault
 from ..tensor.ints import needs_gradient
 from ..tensor.ranges import INTEGER_DTYPES
 from .integers import (
@@ -38,7 +39,7 @@ def _dividing(name: str, op: Op) -> Op:
         dtype = torch.result_type(a, b)
         divisor = exact_tensor(b).to(dtype)
         a = a if isinstance(a, Tensor) else torch.tensor(a, dtype=dtype, device=b.device)
-        if not divisor.is_meta and not divisor.all():
+        if first_fault(divisor, divisor == 0, "Integer division by zero.") is not None:
             raise ZeroDivisionError(f"Integer division by zero: the divisor of `{name}` holds 0.")
         if name in ("floor_divide", "remainder") or not divisor.is_signed():
             return op(a, divisor)
@@ -221,7 +222,7 @@ def _where_method(input: Tensor, condition: Tensor, other: Any) -> Any:
     return where(condition, input, other)
 
 
-@rule(F.pad, on=Ints)
+@rule(F.pad, native_pad, on=Ints)
 def _pad(input: Ints, pad: Any, mode: str = "constant", value: Any = None) -> Tensor:
     if mode == "constant":
         number = input._storable(exact_tensor(value or 0)).item()

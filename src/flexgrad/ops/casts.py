@@ -11,6 +11,7 @@ from .._torch import function_mode_is_active
 from ..tensor import Bits, FlexTensor, Floats, Ints, rule, straight_through
 from ..tensor.arguments import as_tensor, gradient_dtype
 from ..tensor.dense import stored_values
+from ..tensor.entry import entry_point
 from ..tensor.ints import needs_gradient
 from ..tensor.operators import TO_COPY
 from ..tensor.ranges import INTEGER_DTYPES, outlier
@@ -20,6 +21,7 @@ from .rounding import ROUNDINGS, to_grid, to_whole
 _METHODS = "float double half bfloat16 cfloat cdouble chalf bool byte char short int long"
 
 
+@entry_point
 def cast(
     x: Any,
     dtype: torch.dtype,

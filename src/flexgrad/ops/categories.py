@@ -1,5 +1,6 @@
 """Ops on `OneHot` that touch only its ids: products with a table, and moves of whole rows."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
@@ -35,7 +36,7 @@ class RowLookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         one_hot, table = ctx.saved_tensors
-        rows = grad.reshape(ctx.shape[:-1].numel(), grad.shape[-1])
+        rows = grad.reshape(math.prod(ctx.shape[:-1]), grad.shape[-1])
         to_one_hot = to_table = None
         if table is not None:
             to_one_hot = torch.real(rows @ table.to(grad.dtype).mH).view(ctx.shape)
@@ -44,7 +45,7 @@ class RowLookup(torch.autograd.Function):
             ids = one_hot.raw.reshape(-1).long()
             to_table = wide.new_zeros(ctx.table_shape).index_add_(0, ids, wide)
         elif one_hot is not None:
-            to_table = plain(one_hot).to(grad.dtype).reshape(len(rows), ctx.shape[-1]).T @ rows
+            to_table = plain(one_hot).to(grad.dtype).reshape(rows.shape[0], ctx.shape[-1]).T @ rows
         return to_one_hot, to_table, None
 
 

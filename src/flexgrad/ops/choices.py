@@ -10,6 +10,7 @@ from torch.overrides import handle_torch_function
 from .._torch import function_mode_is_active
 from ..tensor import Ints, OneHot, plain, straight_through
 from ..tensor.arguments import as_tensor, gradient_dtype, normalize_dim
+from ..tensor.entry import entry_point
 from ..tensor.ints import needs_gradient
 from .rounding import widened
 
@@ -38,6 +39,7 @@ def _softmax(scores: Tensor, dim: int, temperature: Any) -> Tensor:
     return torch.softmax((scores - scores.detach().amax(dim, keepdim=True)) / temperature, dim)
 
 
+@entry_point
 def argmax(x: Any, dim: int = -1, *, temperature: float = 1.0) -> Ints:
     """The position of the greatest entry, with the gradient of the softmax-weighted mean position.
 
@@ -55,6 +57,7 @@ def argmax(x: Any, dim: int = -1, *, temperature: float = 1.0) -> Ints:
     return straight_through(position, (weights * offsets).sum(-1))
 
 
+@entry_point
 def choose(
     logits: Any,
     *,

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._torch import transform_is_active, without_function_rules
+from .._torch import transforms_are_active, without_function_rules
 from ..kernels import conv
 from ..kernels.conv import Axis, Geometry, reference
 from ..tensor import Packed, plain, rule, unpack_for
@@ -48,7 +48,7 @@ class Conv2d(torch.autograd.Function):
         with without_function_rules():
             grad = plain(grad).to(torch.promote_types(grad.dtype, torch.float32))
             # Only torch's own products can be differentiated again, or batched.
-            on_floats = torch.is_grad_enabled() or transform_is_active()
+            on_floats = torch.is_grad_enabled() or transforms_are_active()
             if weight is not None and on_floats:
                 x_grad = reference.input_grad(grad, plain(weight).to(grad.dtype), shape)
             elif weight is not None:
@@ -123,8 +123,6 @@ def _conv2d(
     with without_function_rules():
         if not _has_kernel(input, weight):
             return NotImplemented
-        if transform_is_active():  # `torch.func` differentiates only the ATen operator
-            return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
         _check_devices("conv2d", input, weight, bias)
         shape = _geometry(input.shape, weight.shape, stride, padding, dilation, groups)
         if bias is not None and bias.shape != weight.shape[:1]:

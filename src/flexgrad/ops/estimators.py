@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
 from .. import kernels
 from .._torch import function_mode_is_active
 from ..tensor import Bits, Packed, Signs, straight_through, unpack_for
 from ..tensor.arguments import as_tensor, gradient_dtype
+from ..tensor.entry import entry_point
 from .images import is_channels_last
 
 Estimator = str | Callable[[Tensor, Tensor], Tensor]
@@ -43,12 +45,19 @@ class ClippedSign(torch.autograd.Function):
         return kernels.scale(grad, window, 0.0, 1.0)
 
 
-class EstimatedSign(torch.autograd.Function):
+class Estimate(torch.autograd.Function):
+    """Leaves `x` as it is. It sees only floats, so dynamo and `torch.func` follow the estimator."""
+
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, estimator: Callable[[Tensor, Tensor], Tensor]) -> Signs:
+    def forward(x: Tensor, estimator: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x, ctx.estimator = inputs
         ctx.save_for_backward(x)
-        ctx.estimator = estimator
-        return Signs.pack(x, _row_dim(x))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
@@ -76,10 +85,22 @@ def sign(x: Any, estimator: Estimator = "clipped") -> Signs:
     The gradient passes where `abs(x) <= 1` ("clipped"), everywhere ("identity"), or as
     `estimator(x, grad)` says.
     """
-    if function_mode_is_active():
+    if function_mode_is_active() and not is_dynamo_compiling():
         return handle_torch_function(sign, (), x, estimator)
+    if callable(estimator):
+        x, estimator = Estimate.apply(_floats(x), estimator), "identity"
+    return _sign(x, estimator)
+
+
+@entry_point
+def _floats(x: Any) -> Tensor:
+    return unpack_for("sign", as_tensor("x", x))
+
+
+@entry_point
+def _sign(x: Any, estimator: str) -> Signs:
     check_estimator(estimator)
-    if isinstance(x, Signs) and not callable(estimator):
+    if isinstance(x, Signs):
         return x.clone()  # type: ignore[return-value]
     x = unpack_for("sign", as_tensor("x", x))
     if x.is_complex():
@@ -88,13 +109,12 @@ def sign(x: Any, estimator: Estimator = "clipped") -> Signs:
         raise TypeError("`x` holds bools, whose signs are all +1. Use `fg.pack(x).signs()`.")
     if not (x.requires_grad and torch.is_grad_enabled()):
         return Signs.pack(x, _row_dim(x))
-    if callable(estimator):
-        return EstimatedSign.apply(x, estimator)
     if estimator == "clipped":
         return ClippedSign.apply(x)
     return straight_through(Signs.pack(x.detach(), _row_dim(x)), x)
 
 
+@entry_point
 def pack(x: Any) -> Bits:
     """Pack bools, or values that are exactly 0 and 1. The gradient passes to `x` unchanged."""
     if function_mode_is_active():

@@ -12,6 +12,7 @@ from torch import Tensor
 from .._torch import tree_leaves
 from ..tensor import Bits, Ints, rule
 from ..tensor.arguments import as_tensor, exact_tensor, normalize_dim
+from ..tensor.deferred import first_fault
 from ..tensor.ints import needs_gradient
 from .integers import lower_exactly, refuse_lossy_write, spellings
 from .neighbours import Lookup, along, look_up
@@ -152,9 +153,9 @@ def _take_along_dim(
         input, indices, dim = input.reshape(-1), indices.reshape(-1), 0
     size, positions = _size(input, dim), positions_of(indices)
     # Torch would wrap any index around, and its neighbours would be the wrong ones.
-    outside = positions[(positions < -size) | (positions >= size)]
-    if len(outside):
-        raise IndexError(f"`indices` holds {outside[0]}, but dim {dim} has the size {size}.")
+    faults = (positions < -size) | (positions >= size)
+    if (outside := first_fault(positions, faults, "An index is out of range.")) is not None:
+        raise IndexError(f"`indices` holds {outside}, but dim {dim} has the size {size}.")
     return look_up(Lookup(lambda x, i: x.take_along_dim(i, dim), [size]), input, indices)
 
 

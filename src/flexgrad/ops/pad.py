@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._torch import transform_is_active, without_function_rules
+from .._torch import native_pad, without_function_rules
 from ..tensor import Packed, plain, rule
 from .images import channel_rows, from_channel_rows, is_channels_last
 
@@ -33,17 +33,12 @@ class RepeatPixels(torch.autograd.Function):
         return grad.contiguous(memory_format=layout), None, None
 
 
-@rule(F.pad, on=Packed)
+@rule(F.pad, native_pad, on=Packed)
 def _pad(
     input: Packed, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Any:
     with without_function_rules():
-        if (
-            mode == "constant"
-            or len(pad) != 4
-            or input.dim() not in (3, 4)
-            or transform_is_active()
-        ):
+        if mode == "constant" or len(pad) != 4 or input.dim() not in (3, 4):
             return NotImplemented
         # Torch pads the positions themselves, which also gives its errors.
         rows, columns = (

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import kernels
-from .._torch import transform_is_active, without_function_rules
+from .._torch import without_function_rules
 from ..kernels.conv import Axis
 from ..tensor import Packed, plain, rule
 from ..tensor.words import retype
@@ -111,8 +111,6 @@ def _max_pool(
     return_indices: bool = False,
 ) -> Any:
     with without_function_rules():
-        if transform_is_active():
-            return NotImplemented
         if input.dim() not in (count + 1, count + 2) or 0 in input.shape[-count - 1 :]:
             raise RuntimeError(
                 f"`input` must have channels, {count} more dims and optionally a batch, and only "

@@ -1,12 +1,9 @@
 """Rounding floats to whole numbers, or to the values of a narrower float dtype."""
 
-from functools import cache
-
 import torch
 from torch import Tensor
 
 ROUNDINGS = ("round", "floor", "ceil", "stochastic")
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def widened(x: Tensor) -> Tensor:
@@ -22,11 +19,9 @@ def to_whole(x: Tensor, rounding: str, generator: torch.Generator | None) -> Ten
     return below + (chance < x - below)
 
 
-@cache
 def _step_at_one(dtype: torch.dtype) -> float:
     # `finfo` gives half of this for float8_e5m2fnuz.
-    one = torch.ones((), device="cpu").to(dtype)
-    return (one.view(_WORDS[dtype.itemsize]) + 1).view(dtype).item() - 1
+    return 0.25 if dtype == torch.float8_e5m2fnuz else torch.finfo(dtype).eps
 
 
 def to_grid(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._torch import tree_leaves, tree_map_only
-from ..tensor.ranges import BARE_DTYPES, INTEGER_DTYPES, outlier
+from ..tensor.ranges import BARE_DTYPES, INTEGER_DTYPES, outlier, surely_fits
 
 # Torch wraps a scalar to the tensor's dtype first, so that a uint8 100 is not less than 300.
 _BY_VALUE = """
@@ -31,7 +31,7 @@ _STAY_WIDE = frozenset(_ALWAYS_INT64.split())
 
 def _fits(value: Any, dtype: torch.dtype) -> bool:
     if isinstance(value, Tensor):
-        return value.dim() > 0 or value.dtype not in INTEGER_DTYPES or outlier(value, dtype) is None
+        return value.dim() > 0 or value.dtype not in INTEGER_DTYPES or surely_fits(value, dtype)
     return not isinstance(value, int) or torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from .. import kernels
+from .. import _torch, kernels
 from .._torch import NoticesGradScaler, without_function_rules
 from ..resize.ages import STALE
 from ..resize.optimizers import stale_error
@@ -85,6 +85,7 @@ class Bop(NoticesGradScaler, Optimizer):
     def _members(self) -> Iterator[tuple[Any, dict[str, Any]]]:
         return ((parameter, group) for group in self.param_groups for parameter in group["params"])
 
+    @_torch.never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from .. import _torch
 from ..tensor import FlexTensor, Ints, Packed
 from ..tensor.dense import stored_values
 from .parameters import listed, wrong_optimizer
@@ -167,6 +168,7 @@ class Latent(Optimizer):
                 _publish(parameter, state["shadow"], group)
                 state["seen"] = parameter.detach().clone()
 
+    @_torch.never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         for parameter, group in self._members():
             self._reseed(parameter, group)

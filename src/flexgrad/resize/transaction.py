@@ -150,6 +150,8 @@ class Transaction:
         for staged in changed:
             adoption.cut_old_graphs(staged.tensor)
         states.commit()
+        if changed:  # or each shape would count towards the limit at which compiling stops
+            _torch.forget_compiled_code()
         for layer in self._layers.values():
             if isinstance(layer, nn.RNNBase):
                 layer.flatten_parameters()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import inspect
+import uuid
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -12,10 +14,10 @@ from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from .. import _torch
-from .._torch import without_function_rules
+from .._torch import function_rules_are_on, transforms_are_active, without_function_rules
 from . import checkpoint
 from .attributes import FlattenUnlessConverting, StoredField
-from .registry import EVERY_FUNCTION, EVERY_OPERATOR, apply_rules
+from .registry import EVERY_FUNCTION, EVERY_OPERATOR, PAST_THE_RULES, UNDER_TRANSFORMS, apply_rules
 from .straight_through import straight_through
 from .window import Window
 
@@ -46,6 +48,7 @@ class FlexTensor(Tensor):
         checkpoint.register(cls)
         # A DataLoader's worker would otherwise stack a batch into shared float memory.
         _torch.collate_functions[cls] = lambda batch, **_: torch.stack(batch)
+        _keep_uncompiled(cls)
 
     def __new__(
         cls,
@@ -175,6 +178,8 @@ class FlexTensor(Tensor):
         return checkpoint.reduce(self)
 
     def __repr__(self) -> str:  # type: ignore[override]
+        if _torch.is_symbolic(self._root()._storage()[0]):  # the compiler's logs ask for this
+            return f"{type(self).__name__}(shape={tuple(self.shape)})"
         opening = f"{type(self).__name__}("
         whole = self._resolved()
         parts = [f"shape={tuple(self.shape)}"]
@@ -199,12 +204,17 @@ class FlexTensor(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if transforms_are_active():
+            return apply_rules(UNDER_TRANSFORMS, None, (cls,), (func, args, kwargs or {}), {})
         return apply_rules(func, EVERY_FUNCTION, types, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if function_rules_are_on() and not _torch.in_backward():
+            with without_function_rules():
+                apply_rules(PAST_THE_RULES, None, (cls,), (func, args, kwargs or {}), {})
         with without_function_rules(), torch.no_grad():
             return apply_rules(func, EVERY_OPERATOR, types, args, kwargs or {})
 
@@ -222,6 +232,18 @@ class FlexTensor(Tensor):
         if "_owner" in inner:
             return inner["_owner"]._view(Window(tuple(shape), tuple(strides), offset))
         return cls._over(tuple(inner[name] for name in cls.stored), shape, dtype, settings)
+
+    def __coerce_tangent_metadata__(self) -> Tensor:
+        """Tell `torch.compile` that this output's gradient will be a plain tensor."""
+        with without_function_rules():
+            tangent = self._root()._storage()[0].new_empty(self.shape, dtype=self.dtype)
+        # The caller goes on to ask for the inner tensors, as if it were still a wrapper.
+        tangent.__tensor_flatten__ = lambda: ([], None)  # type: ignore[attr-defined]
+        return tangent
+
+    def _stable_hash_for_caching(self) -> str:
+        """Never equal: torch's cache of traced graphs would not notice that a rule has changed."""
+        return uuid.uuid4().hex
 
     # Plumbing for rules.
 
@@ -312,6 +334,15 @@ class FlexTensor(Tensor):
         )
 
 
+def _keep_uncompiled(cls: type) -> None:
+    for member in vars(cls).values():
+        parts = (member, *(getattr(member, name, None) for name in ("__func__", "fget", "fset")))
+        _torch.keep_uncompiled(*filter(inspect.isfunction, parts))
+
+
+_keep_uncompiled(FlexTensor)
+
+
 def plain(value: Any) -> Any:
     """Unpack a flex tensor, without reporting it; return anything else as it is."""
     return value.unpack() if isinstance(value, FlexTensor) else value
@@ -342,6 +373,8 @@ def _differentiable(decode: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
     def unpack(self: FlexTensor) -> Tensor:
         if _torch.function_mode_is_active():
             return handle_torch_function(unpack, (), self)
+        if transforms_are_active():
+            return self.__torch_function__(unpack, (), (self,))
         with without_function_rules():
             with torch.no_grad():
                 values = decode(self._resolved()).to(self.dtype)

@@ -122,7 +122,7 @@ def _format(tensor: FlexTensor, spec: str) -> str:
     pass_op=True,
 )
 def _ask_the_storage(func: Callable[..., Any], tensor: FlexTensor) -> Any:
-    if func is Tensor.untyped_storage and torch.compiler.is_compiling():
+    if func is Tensor.untyped_storage and _torch.compiler_is_running():
         return lower(func, tensor)  # dynamo must not take the wrapper for an alias of `raw`
     return func(tensor._root().raw)
 

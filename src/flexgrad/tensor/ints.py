@@ -11,7 +11,9 @@ from torch import Tensor
 
 from .arguments import as_tensor, gradient_dtype
 from .base import FlexTensor
+from .deferred import first_fault
 from .dense import Dense, stored_values
+from .entry import entry_point
 from .operators import TO_COPY
 from .ranges import INTEGER_DTYPES, extremes, inexact, outlier, saturate
 from .registry import rule
@@ -66,8 +68,7 @@ class Ints(Dense):
         misfit = outlier(values, self.raw.dtype)
         if misfit is None and values.is_floating_point() and not values.is_meta:
             wide = values.float() if values.element_size() < 4 else values
-            fractions = wide[wide != wide.trunc()]
-            misfit = fractions[0].item() if len(fractions) else None
+            misfit = first_fault(wide, wide != wide.trunc(), "Ints cannot hold a fraction.")
         if misfit is not None:
             raise self._cannot_hold(misfit)
         return values.to(self.raw.dtype)
@@ -94,6 +95,7 @@ class Ints(Dense):
         return self.raw
 
 
+@entry_point
 def ints(data: Any, *, requires_grad: bool = False) -> Ints:
     """Wrap an integer tensor, without a copy, so that it can take a gradient."""
     if isinstance(data, Ints):

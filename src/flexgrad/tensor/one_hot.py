@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import without_function_rules
+from .._torch import is_symbolic, without_function_rules
 from .arguments import as_tensor, gradient_dtype
 from .base import FlexTensor
+from .deferred import refuse_later
 from .dense import stored_values
+from .entry import entry_point
 from .ints import Ints, ints, needs_gradient
 from .ranges import INTEGER_DTYPES, extremes, outlier
 from .window import Window
@@ -28,6 +30,9 @@ class OneHot(FlexTensor):
                 f"OneHot of shape {tuple(shape)} needs integer ids of shape {tuple(shape[:-1])}, "
                 f"but `raw` is {raw.dtype} of shape {tuple(raw.shape)}."
             )
+        if is_symbolic(raw):
+            ids = raw.long()
+            return refuse_later((ids < 0) | (ids >= shape[-1]), "`ids` must lie in 0..n-1.")
         for extreme in extremes(raw):
             if not 0 <= extreme < shape[-1]:
                 raise ValueError(
@@ -101,6 +106,7 @@ class OneHot(FlexTensor):
         return self.raw
 
 
+@entry_point
 def one_hot(ids: Any, n: int, *, requires_grad: bool = False) -> OneHot:
     """One-hot rows for integer `ids` in `0..n-1`. Only the ids are stored, without a copy."""
     if isinstance(ids, Ints) and needs_gradient(ids):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .arguments import as_tensor
 from .base import FlexTensor, as_storage, check_gradient
+from .entry import entry_point
 from .window import Window
 
 
@@ -48,6 +49,7 @@ class Opaque(FlexTensor):
         )
 
 
+@entry_point
 def wrap(
     raw: Any,
     grad_shape: Sequence[int] | int,

@@ -216,7 +216,7 @@ def _copy_same_storage(target: Tensor, source: Tensor, non_blocking: bool = Fals
         and source._owner is None
         and target.shape == source.shape
         and target._settings() == source._settings()
-        and type(target).write is FlexTensor.write
+        and (type(target).write is FlexTensor.write or _is_write_back(target, source))
         and all(
             a.dtype == b.dtype for a, b in zip(target._storage(), source._storage(), strict=True)
         )
@@ -224,3 +224,7 @@ def _copy_same_storage(target: Tensor, source: Tensor, non_blocking: bool = Fals
         return NotImplemented
     target._overwrite(source)
     return target
+
+
+def _is_write_back(target: FlexTensor, source: FlexTensor) -> bool:
+    return _torch.is_compiled_write_back(target.raw) and target.raw.shape == source.raw.shape

@@ -12,10 +12,17 @@ from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from .. import kernels
-from .._torch import function_mode_is_active, without_function_rules
+from .._torch import (
+    function_mode_is_active,
+    is_symbolic,
+    transforms_are_active,
+    without_function_rules,
+)
 from .arguments import as_tensor, gradient_dtype
 from .attributes import StoredField
 from .base import FlexTensor, as_storage, plain
+from .deferred import first_fault
+from .entry import entry_point
 from .straight_through import straight_through
 from .window import Window, moved_last
 from .words import alias_rows, retype
@@ -148,6 +155,8 @@ class Packed(FlexTensor):
     def _read_as(self, cls: type[_P]) -> _P:
         if isinstance(self, cls):
             return self
+        if transforms_are_active():
+            return self.__torch_function__(Packed.signs if cls.off else Packed.bits, (), (self,))
         with without_function_rules():
             root = self._root()
             twin = cls._over(root._storage(), root.shape, self.dtype, root._settings())
@@ -170,7 +179,7 @@ class Packed(FlexTensor):
         misfits = values != 1
         if values.dtype.is_signed or cls.off == 0:
             misfits &= values != cls.off
-        return values[misfits][0].item() if misfits.any() else None
+        return first_fault(values, misfits, f"{cls.__name__} hold only {cls.off} and 1.")
 
     def _length(self) -> int:
         with without_function_rules():
@@ -204,7 +213,8 @@ class Packed(FlexTensor):
     def _exposed(self, name: str) -> Tensor:
         rows, length = self._rows(self.packed_dim), self._length()
         # What follows a view's last bit may belong to its owner, and must not show as padding.
-        if length % 32 and not rows.is_meta and (rows[..., -1] >> length % 32).any():
+        unknown = rows.is_meta or is_symbolic(rows)
+        if length % 32 and (unknown or (rows[..., -1] >> length % 32).any()):
             rows = kernels.shift(rows, length, 0, False)
         return StoredField.read_only_unless_alias(rows, self._owner.raw)
 
@@ -224,6 +234,7 @@ class Signs(Packed):
     off = -1
 
 
+@entry_point
 def bits(words: Any, length: int | None = None, *, requires_grad: bool = False) -> Bits:
     """Read the memory of `words`, of any dtype, as rows of bits: the first `length` of each row.
 

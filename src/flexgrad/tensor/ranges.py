@@ -5,6 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from .._torch import is_symbolic
+from .deferred import first_fault, refuse_later
+
 # Torch stores these, but has few kernels for them.
 BARE_DTYPES = (torch.uint16, torch.uint32, torch.uint64)
 INTEGER_DTYPES = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, *BARE_DTYPES)
@@ -31,17 +34,39 @@ def _always_fits(source: torch.dtype, target: torch.dtype) -> bool:
     return outer.min <= inner.min and inner.max <= outer.max
 
 
+def _outside(values: Tensor, dtype: torch.dtype) -> Tensor:
+    info = torch.iinfo(dtype)
+    if values.is_floating_point():
+        whole = values.double().trunc()
+        return ~((whole >= float(info.min)) & (whole < float(info.max + 1)))
+    wide = values.long()
+    least = 0 if values.dtype == torch.uint64 else info.min  # the upper half has turned negative
+    return (wide < least) | (wide > min(info.max, -SIGN_BIT - 1))
+
+
+def surely_fits(values: Tensor, dtype: torch.dtype) -> bool:
+    if is_symbolic(values):
+        return _always_fits(values.dtype, dtype)
+    return outlier(values, dtype) is None
+
+
 def outlier(values: Tensor, dtype: torch.dtype) -> float | None:
-    """A value whose whole part the integer `dtype` cannot hold, if there is one."""
+    """A value whose whole part the integer `dtype` cannot hold, if there is one.
+
+    A compiled graph raises on such a value when it runs.
+    """
     if _always_fits(values.dtype, dtype):
         return None
     info = torch.iinfo(dtype)
+    if is_symbolic(values):
+        refuse_later(_outside(values, dtype), f"A value is NaN, or outside the range of {dtype}.")
+        return None
     return next((v for v in extremes(values) if not info.min - 1 < v < info.max + 1), None)
 
 
 def saturate(values: Tensor, dtype: torch.dtype) -> Tensor:
     """A copy of whole numbers in the integer `dtype`, clamped to its range."""
-    if outlier(values, dtype) is None:
+    if surely_fits(values, dtype):
         return values.to(dtype, copy=True)
     info, wide = torch.iinfo(dtype), values.double()
     # The greatest 64-bit integers are no floats, but the powers of two after them are.
@@ -55,9 +80,11 @@ def saturate(values: Tensor, dtype: torch.dtype) -> Tensor:
 def inexact(raw: Tensor, dtype: torch.dtype) -> int | None:
     """One of the integers that the float `dtype` would round, if there is one."""
     limit = 2 / torch.finfo(dtype).eps
-    if torch.iinfo(raw.dtype).max <= limit or max(map(abs, extremes(raw))) <= limit:
+    if torch.iinfo(raw.dtype).max <= limit:
+        return None
+    if not is_symbolic(raw) and max(map(abs, extremes(raw))) <= limit:
         return None
     rounded = raw.to(dtype).double()
     beyond = (rounded >= float(torch.iinfo(raw.dtype).max + 1)) | (rounded == -math.inf)
     changed = beyond | (rounded.masked_fill(beyond, 0).to(raw.dtype) != raw)
-    return int(raw[changed][0].item()) if changed.any() else None
+    return first_fault(raw, changed, f"An op with no rule for Ints would round one to {dtype}.")

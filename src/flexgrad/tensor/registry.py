@@ -12,6 +12,10 @@ _R = TypeVar("_R", bound=Rule)
 # Stand-ins for "any torch function" and "any ATen operator", tried after an op's own rules.
 EVERY_FUNCTION = object()
 EVERY_OPERATOR = object()
+# Their rules take `(op, args, kwargs)`: any function that is called inside a `torch.func`
+# transform, and any operator that arrives without having passed the rules for functions.
+UNDER_TRANSFORMS = object()
+PAST_THE_RULES = object()
 
 _rules: dict[tuple[object, type], list[tuple[Rule, bool]]] = {}
 
@@ -72,3 +76,9 @@ def has_operator_rule(name: str) -> bool:
     return any(
         isinstance(op, OpOverload) and op.overloadpacket.__name__ == name for op, _ in _rules
     )
+
+
+def has_function_rule(func: object, cls: type) -> bool:
+    """Whether this function has a rule for the type, or the type has its own for every function."""
+    catch_alls = sum((EVERY_FUNCTION, owner) in _rules for owner in cls.__mro__)
+    return catch_alls > 1 or any((func, owner) in _rules for owner in cls.__mro__)

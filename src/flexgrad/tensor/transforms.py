@@ -1,0 +1,110 @@
+"""Flex tensors under `torch.func`, whose wrappers are plain tensors that hide them from the rules.
+
+A wrapper that flexgrad returns gets the class `Transformed`, which brings its calls back here. One
+that `torch.func` makes, for an argument of the transformed function, stays hidden (`ops.hidden`).
+"""
+
+from collections.abc import Callable
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .base import FlexTensor
+from .functions import READ_NO_VALUES, lower
+from .registry import UNDER_TRANSFORMS, has_function_rule, rule
+from .unwrapped import call_unwrapped
+
+# One call serves a whole batch of these. Other steps run once for each sample of a `vmap`.
+_ELEMENTWISE = ("sign", "floats", "pack", "cast", "unpack", "Packed.bits", "Packed.signs")
+# Their rules only save time. The ATen rules give the same results, and torch can batch those.
+_PRODUCTS = ("linear", "matmul", "__matmul__", "linalg_matmul", "mm", "bmm", "conv2d")
+_ON_THE_GRAPH = ("grad", "backward", "detach", "requires_grad_", "__repr__")
+_IN_PLACE_OPERATORS = "setitem iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor"
+_NOT_COMPILED = "A `torch.func` transform that makes flex tensors runs outside the compiled graph."
+
+
+def flex_inside(value: Any) -> FlexTensor | None:
+    """The flex tensor that `value` is, or that its wrappers hide."""
+    inner = torch.func.debug_unwrap(value) if isinstance(value, Tensor) else None
+    return inner if isinstance(inner, FlexTensor) else None
+
+
+def revealed(tensor: Tensor) -> Tensor:
+    if type(tensor) is Tensor and flex_inside(tensor) is not None:
+        _torch.leave_compiled_graph(_NOT_COMPILED)
+        tensor.__class__ = Transformed
+    return tensor
+
+
+def as_one_step(function: Callable[..., Any], args: Any, kwargs: Any, name: str = "") -> Any:
+    """Give a call the values and gradients that it has outside any transform."""
+    _torch.leave_compiled_graph(_NOT_COMPILED)
+    name = name or function.__name__
+    result = call_unwrapped(name, function, args, kwargs, name in _ELEMENTWISE)
+    return _torch.tree_map_only(Tensor, revealed, result)
+
+
+def _writes(name: str, kwargs: dict[str, Any]) -> bool:
+    if name.endswith("__"):
+        return name[2:-2] in (*_IN_PLACE_OPERATORS.split(), "ilshift", "irshift")
+    return name.endswith("_") or bool(kwargs.get("inplace")) or kwargs.get("out") is not None
+
+
+def _needs_its_rule(func: Any, name: str, operands: list[Tensor]) -> bool:
+    if name in READ_NO_VALUES or name in _ON_THE_GRAPH:
+        return False
+    types = {type(inner) for inner in map(flex_inside, operands) if inner is not None}
+    if name in _PRODUCTS and len({lower(attrgetter("dtype"), t) for t in operands}) == 1:
+        return any(has_function_rule(None, cls) for cls in types)
+    return any(has_function_rule(func, cls) for cls in types)
+
+
+@rule(UNDER_TRANSFORMS, on=FlexTensor)
+def _route(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if isinstance(func, _torch.HigherOrderOperator):  # such as a stock custom Function
+        args = _torch.tree_map_only((FlexTensor, Transformed), methodcaller("unpack"), args)
+        return func(*args, **kwargs)
+    name = getattr(func, "__name__", str(func))
+    if str(getattr(func, "__module__", "")).startswith("flexgrad.") or name == "unpack":
+        return as_one_step(func, args, kwargs, name if name == "unpack" else func.__qualname__)
+    operands = [leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    if not _needs_its_rule(func, name, operands):
+        return _torch.tree_map_only(Tensor, revealed, lower(func, *args, **kwargs))
+    if _writes(name, kwargs):
+        raise RuntimeError(
+            f"`{name}` cannot work in place with flex tensors under `torch.func`. "
+            "Use the out-of-place op."
+        )
+    return as_one_step(func, args, kwargs)
+
+
+class Transformed(Tensor):
+    """A wrapper of `torch.func` with a flex tensor inside."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return _route(func, args, kwargs or {})
+
+    def unpack(self) -> Tensor:
+        return as_one_step(methodcaller("unpack"), (self,), {}, "unpack")
+
+    def bits(self) -> Tensor:
+        return as_one_step(methodcaller("bits"), (self,), {}, "Packed.bits")
+
+    def signs(self) -> Tensor:
+        return as_one_step(methodcaller("signs"), (self,), {}, "Packed.signs")
+
+    def words(self, dtype: torch.dtype = torch.int32) -> Tensor:
+        return as_one_step(methodcaller("words", dtype), (self,), {}, "words")
+
+    @property
+    def raw(self) -> Tensor:
+        return as_one_step(attrgetter("raw"), (self,), {}, "raw")
+
+
+_torch.keep_uncompiled(Transformed.__torch_function__)
