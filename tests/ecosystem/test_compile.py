@@ -196,6 +196,22 @@ def test_one_graph(program, make):
     assert check(program, make) == 1
 
 
+def slices(words, ids, rows):
+    numbers = fg.ints(ids.clone())
+    numbers[1:3] = fg.ints(ids[:2])
+    views = fg.bits(words)[1:], fg.ints(ids)[1:], fg.one_hot(ids, 20)[1:], rows[1:], numbers
+    return [view.unpack() for view in views]
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_batches_that_are_slices_of_one_data_set(backend):
+    words, ids, rows = torch.arange(20, dtype=torch.int32)[:, None], torch.arange(20), signs(20, 40)
+    fast = compiled(slices, backend)
+    for start in (4, 0, 8, 12):
+        batch = [data[start : start + 4] for data in (words, ids, rows.detach())]
+        assert_close(fast(*batch), slices(*batch))
+
+
 def test_bits_mask_an_attention_module():
     attention = nn.MultiheadAttention(4, 2)
     mask = torch.ones(3, 3).triu(1).bool()

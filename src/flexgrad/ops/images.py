@@ -53,7 +53,7 @@ def along_channels(x: Tensor) -> Any:
 
 def from_channel_rows(rows: Tensor, like: Packed) -> Packed:
     """Images with the type, channels and memory format of `like`, from words along the channels."""
-    shape = len(rows), like.shape[1], *rows.shape[1:-1]
+    shape = rows.shape[0], like.shape[1], *rows.shape[1:-1]
     images = like._from_rows(rows.contiguous(), shape, like.dtype, 1)
     if is_channels_last(like):
         return images

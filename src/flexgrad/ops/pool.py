@@ -39,7 +39,7 @@ def _taps(axes: Sequence[Axis]) -> Iterator[tuple[Index, Index]]:
 
 
 def _maxima(rows: Tensor, axes: Sequence[Axis]) -> Tensor:
-    maxima = rows.new_zeros(len(rows), *(axis.outputs for axis in axes), rows.shape[-1])
+    maxima = rows.new_zeros(rows.shape[0], *(axis.outputs for axis in axes), rows.shape[-1])
     for outputs, inputs in _taps(axes):
         maxima[outputs].bitwise_or_(rows[inputs])
     return maxima

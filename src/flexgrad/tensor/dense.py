@@ -11,7 +11,7 @@ from torch import Tensor
 from .._torch import aten_op, without_function_rules
 from .base import FlexTensor
 from .registry import rule
-from .window import Window
+from .window import Window, entries, set_entries
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -38,10 +38,10 @@ class Dense(FlexTensor):
         return {}
 
     def read(self, window: Window) -> Self:
-        return self._of(self._entries(window), self.dtype)
+        return self._of(entries(self.raw, window), self.dtype)
 
     def write(self, window: Window, values: Tensor) -> None:
-        self._entries(window).copy_(self._storable(values))
+        set_entries(self.raw, window, self._storable(values))
 
     @classmethod
     def _of(cls, raw: Tensor, dtype: torch.dtype) -> Self:
@@ -51,13 +51,9 @@ class Dense(FlexTensor):
         """The values in the storage's dtype. Raises if that would change one."""
         raise NotImplementedError
 
-    def _entries(self, window: Window) -> Tensor:
-        raw = self.raw
-        return raw.as_strided(window.shape, window.strides, raw.storage_offset() + window.offset)
-
     def _exposed(self, name: str) -> Tensor:
         with without_function_rules():
-            return self._owner._entries(Window.of(self))
+            return entries(self._owner.raw, Window.of(self))
 
 
 def stored_values(value: Any) -> Any:

@@ -17,7 +17,12 @@ from .dense import stored_values
 from .entry import entry_point
 from .ints import Ints, ints, needs_gradient
 from .ranges import INTEGER_DTYPES, extremes, outlier
-from .window import Window
+from .window import Window, entries, set_entries
+
+
+def _ids_in(rows: Window) -> Window:
+    n = rows.shape[-1]
+    return Window(rows.shape[:-1], tuple(step // n for step in rows.strides[:-1]), rows.offset // n)
 
 
 class OneHot(FlexTensor):
@@ -71,10 +76,7 @@ class OneHot(FlexTensor):
         return None if any(step % n for step in (offset, *steps)) else {}
 
     def read(self, window: Window) -> OneHot:
-        (*shape, n), raw = window.shape, self.raw
-        strides = [stride // n for stride in window.strides[:-1]]
-        ids = raw.as_strided(shape, strides, raw.storage_offset() + window.offset // n)
-        return self._of(ids, n, self.dtype)
+        return self._of(entries(self.raw, _ids_in(window)), window.shape[-1], self.dtype)
 
     def write(self, window: Window, values: Tensor) -> None:
         if self.view_settings(window) is None:  # part of a row, whose rest decides what fits
@@ -91,7 +93,7 @@ class OneHot(FlexTensor):
             )
         if (misfit := outlier(rows.raw, self.raw.dtype)) is not None:
             raise RuntimeError(f"The {self.raw.dtype} ids of this OneHot cannot hold {misfit}.")
-        self.read(window).raw.copy_(rows.raw)
+        set_entries(self.raw, _ids_in(window), rows.raw)
 
     @classmethod
     def _of(cls, ids: Tensor, n: int, dtype: torch.dtype) -> OneHot:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._torch import without_function_rules
+from .._torch import is_symbolic, without_function_rules
 
 
 class Window(NamedTuple):
@@ -43,3 +43,31 @@ class Window(NamedTuple):
 
 def moved_last(sizes: tuple[int, ...], dim: int) -> tuple[int, ...]:
     return (*sizes[:dim], *sizes[dim + 1 :], sizes[dim])
+
+
+def entries(raw: Tensor, window: Window) -> Tensor:
+    """The window of a plain tensor, counted from its first entry. In a compiled graph, a copy."""
+    if not is_symbolic(raw):
+        return raw.as_strided(window.shape, window.strides, raw.storage_offset() + window.offset)
+    return raw if _is_whole(raw, window) else _memory(raw).as_strided(*window)
+
+
+def set_entries(raw: Tensor, window: Window, values: Tensor) -> None:
+    if not is_symbolic(raw) or _is_whole(raw, window):
+        entries(raw, window).copy_(values)
+    else:
+        memory = _memory(raw)
+        memory.as_strided(*window).copy_(values)
+        raw.copy_(memory.as_strided(raw.shape, raw.stride()))
+
+
+def _is_whole(raw: Tensor, window: Window) -> bool:
+    return window == (tuple(raw.shape), raw.stride(), 0)
+
+
+def _memory(raw: Tensor) -> Tensor:
+    """A copy that starts at offset 0. A graph is run again on inputs that have other offsets."""
+    once = raw[tuple(slice(1 if stride == 0 else None) for stride in raw.stride())]
+    memory = raw.new_zeros(Window(tuple(raw.shape), raw.stride(), 0).end)
+    memory.as_strided(once.shape, raw.stride()).copy_(once)
+    return memory

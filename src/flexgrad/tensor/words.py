@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .window import Window
+from .window import Window, entries
 
 
 def word_count(length: int, dtype: torch.dtype) -> int:
@@ -46,8 +46,5 @@ def alias_rows(words: Tensor, length: int, window: Window) -> Tensor | None:
     if offset % 32 or any(step % 32 for step in steps):
         return None
     flat = words if words.dtype == torch.int32 else words.view(-1).view(torch.int32)
-    return flat.as_strided(
-        (*shape[:-1], word_count(shape[-1], torch.int32)),
-        (*(step // 32 for step in steps), 1),
-        flat.storage_offset() + offset // 32,
-    )
+    shape = (*shape[:-1], word_count(shape[-1], torch.int32))
+    return entries(flat, Window(shape, (*(step // 32 for step in steps), 1), offset // 32))
