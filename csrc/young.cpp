@@ -7,7 +7,7 @@
 namespace flexgrad {
 namespace {
 
-constexpr int kAhead = 16;  // Runs between a prefetch and its use.
+constexpr int kAhead = 8;  // Runs between a prefetch and its use.
 
 struct Run {
   int32_t start, count, cohort;
@@ -114,8 +114,9 @@ void redo_runs(Rule shared, int64_t size, FgTensor runs_, const float* table, in
     const Rule rule = shared;
     for (int64_t r = task * batch, last = lesser(count, r + batch); r < last; ++r) {
       const Run ahead = runs[lesser(r + kAhead, last - 1)];
-      // Hardware takes over in a long run.
-      const int64_t stop = lesser(size, ahead.start + lesser(ahead.count, 128));
+      // Hardware takes over in a long run, and finds short ones that lie close together.
+      const int64_t reach = ahead.count < 8 ? 0 : lesser(ahead.count, 128);
+      const int64_t stop = lesser(size, ahead.start + reach);
       for (int64_t i = std::max(ahead.start, 0); i < stop; i += 16) rule.prefetch(i);
       const Run run = runs[r];
       const int64_t end = int64_t{run.start} + run.count;
