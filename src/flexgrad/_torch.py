@@ -227,13 +227,31 @@ def restart_lbfgs(optimizer: torch.optim.LBFGS) -> None:
     optimizer._numel_cache = None
 
 
-def hook_step_tightly(
-    optimizer: torch.optim.Optimizer, before: Callable[..., Any], after: Callable[..., Any]
-) -> None:
-    """Run `before` and `after` around each step, inside the hooks that the optimizer has now."""
-    optimizer.register_step_pre_hook(before)
-    handle = optimizer.register_step_post_hook(after)
-    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+# The key of flexgrad's hooks. Those of torch's handles count up from 0.
+_STEP_HOOK = -1
+_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def hook_just_before_step(optimizer: torch.optim.Optimizer, hook: Callable[..., Any]) -> None:
+    """Make `hook` the last of the optimizer's pre-hooks. It replaces the one set earlier."""
+    optimizer._optimizer_step_pre_hooks[_STEP_HOOK] = hook
+    optimizer._optimizer_step_pre_hooks.move_to_end(_STEP_HOOK)
+
+
+def hook_just_after_step(optimizer: torch.optim.Optimizer, hook: Callable[..., Any]) -> None:
+    """Make `hook` the first of the optimizer's post-hooks. It replaces the one set earlier."""
+    optimizer._optimizer_step_post_hooks[_STEP_HOOK] = hook
+    optimizer._optimizer_step_post_hooks.move_to_end(_STEP_HOOK, last=False)
+
+
+def optimizers_amid_step() -> list[torch.optim.Optimizer]:
+    """Those whose `step`, with its pre-hooks and its closure, this thread is inside."""
+    found, frame = [], sys._getframe().f_back
+    while frame is not None:
+        if frame.f_code is _STEP_WRAPPER and "out" not in frame.f_locals:
+            found.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return found
 
 
 def step_copy(optimizer: torch.optim.Optimizer, groups: list[Any], state: dict[Any, Any]) -> None:

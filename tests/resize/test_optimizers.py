@@ -548,3 +548,63 @@ def test_parameters_of_other_ages_or_rates_are_corrected_apart(make):
         step(optimizer, *((p, gradient) for p in (a, b, c)))
         step(fresh, *((p, gradient[2:]) for p in (x, y, z)))
     torch.testing.assert_close(torch.stack([a, b, c])[:, 2], torch.cat([x, y, z]))
+
+
+@some("Adam", "SGD-dampened", "Anchored")
+def test_a_hook_that_is_added_late_still_comes_before_the_young_entries_step(make):
+    def negate(optimizer, *_):
+        optimizer.param_groups[0]["params"][0].grad.neg_()
+
+    grown = Grown(make)
+    grown.train(2)
+    for optimizer in grown.optimizers:
+        optimizer.register_step_pre_hook(negate)
+    grown.train(3)
+    grown.check()
+
+
+@pytest.mark.parametrize("place", ["closure", "pre-hook", "post-hook"])
+@some("Adam", "AdamW-fused", "NAdam-decay", "ASGD", "SGD")
+def test_an_edit_inside_a_step_equals_one_beside_it(make, place):
+    inside = nn.Parameter(torch.randn(4))
+    optimizer = train(make([inside]), 5)
+    beside, twins = copy.deepcopy((inside, optimizer))
+
+    def edit(weight, optimizer):
+        fg.reindex(weight, [3, 0, 0, 2], optimizer=optimizer)
+
+    def hook(*_):
+        edit(inside, optimizer)
+
+    if place == "pre-hook":
+        optimizer.register_step_pre_hook(hook)
+    elif place == "post-hook":
+        optimizer.register_step_post_hook(hook)
+    for gradient in torch.randn(4, 4):
+        inside.grad, beside.grad = gradient.clone(), gradient.clone()
+        optimizer.step(hook if place == "closure" else None)
+        calls = [partial(edit, beside, twins), twins.step]
+        for call in reversed(calls) if place == "post-hook" else calls:
+            call()
+    assert torch.equal(inside, beside)
+
+
+@pytest.mark.parametrize(
+    ("make", "passed"), [(optim.Adam, False), (Anchored, True), (optim.LBFGS, True)]
+)
+def test_an_edit_that_a_running_step_cannot_follow_is_refused(make, passed):
+    weight = nn.Parameter(torch.randn(3))
+    optimizer = make([weight])
+    weight.grad = torch.ones(3)
+    optimizer.step(lambda: 1.0)
+    before = snapshot(weight)
+    with pytest.raises(RuntimeError, match=r"inside `\w+\.step`"):
+        optimizer.step(lambda: fg.reindex(weight, [2, 2, 0], optimizer=[optimizer] * passed))
+    assert snapshot(weight) == before
+
+
+def test_steps_go_on_after_a_closure_has_only_removed_entries():
+    weight = nn.Parameter(torch.randn(3))
+    adam = train(optim.Adam([weight]))
+    adam.step(lambda: fg.shrink(weight, [0], optimizer=adam))
+    assert train(adam).state[weight]["step"] == 5

@@ -15,6 +15,8 @@ from .. import _torch
 
 # Called with every optimizer that is about to step.
 before_step: list[Callable[[Optimizer], None]] = []
+# Called with an optimizer that has followed an edit from inside its own step.
+edited_amid_step: list[Callable[[Optimizer], None]] = []
 
 _known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 _other_references: dict[int, int] = {}

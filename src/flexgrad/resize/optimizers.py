@@ -8,9 +8,10 @@ from torch.optim import LBFGS, Optimizer
 
 from .. import _torch
 from . import census, states
-from .ages import STALE, Stale
+from .ages import AGES, STALE, Stale
 from .arguments import flattened
 from .edit import AnyEdit
+from .formulas import CORRECTED
 
 
 def checked_optimizers(given: Any, targets: Sequence[Tensor]) -> list[Optimizer]:
@@ -70,18 +71,19 @@ class StateChanges:
                     self._holders.setdefault(id(param), []).append((optimizer, group))
         self._states: list[tuple[Optimizer, Tensor, states.State]] = []
         self._histories: list[LBFGS] = []
+        self._amid_step = _torch.optimizers_amid_step()
 
     def follow(self, param: Tensor, edits: Sequence[AnyEdit]) -> None:
         for optimizer, group, state, kept in self._states_of(param):
             if STALE in state:
                 raise stale_error(optimizer, param)
             state = states.followed(optimizer, group, param, state, edits)
-            self._states.append((optimizer, param, state | kept))
+            self._stage(optimizer, param, state | kept)
 
     def restart(self, param: Tensor, values: Tensor) -> None:
         for optimizer, group, _, kept in self._states_of(param):
             state = states.restarted(optimizer, group, param, values)
-            self._states.append((optimizer, param, state | kept))
+            self._stage(optimizer, param, state | kept)
 
     def mark_forgotten(self, params: Sequence[Tensor]) -> None:
         """Have every other optimizer with state for `params` refuse its next step."""
@@ -97,7 +99,7 @@ class StateChanges:
                 keys = held[:1] if set(map(id, held)) & set(map(id, params)) else []
             for param in keys:
                 if state := optimizer.state.get(param):
-                    self._states.append((optimizer, param, {**state, STALE: Stale()}))
+                    self._stage(optimizer, param, {**state, STALE: Stale()})
 
     def commit(self) -> None:
         # Each state is a new dict, so state dicts that were taken earlier keep the old one.
@@ -108,6 +110,23 @@ class StateChanges:
                 optimizer.state.pop(param, None)
         for optimizer in self._histories:
             _torch.restart_lbfgs(optimizer)
+        for optimizer in self._amid_step:
+            for callback in census.edited_amid_step if optimizer in self._optimizers else ():
+                callback(optimizer)
+
+    def _stage(self, optimizer: Optimizer, param: Tensor, state: states.State) -> None:
+        if STALE in state or (AGES in state and states.algorithm(optimizer) not in CORRECTED):
+            self._check_between_steps(optimizer)
+        self._states.append((optimizer, param, state))
+
+    def _check_between_steps(self, optimizer: Optimizer) -> None:
+        if optimizer in self._amid_step:
+            passed = optimizer in self._optimizers
+            raise RuntimeError(
+                f"This edit is made inside `{type(optimizer).__name__}.step`, as in a closure, "
+                "where that optimizer cannot follow it. "
+                + ("Make it before or after the step." if passed else "Pass it as `optimizer=`.")
+            )
 
     def _states_of(
         self, param: Tensor
@@ -115,6 +134,7 @@ class StateChanges:
         """Each optimizer with state for `param`: its group, its state, and its companions."""
         for optimizer, group in self._holders.get(id(param), ()):
             if isinstance(optimizer, LBFGS):
+                self._check_between_steps(optimizer)
                 self._histories.append(optimizer)
             elif state := dict(optimizer.state.get(param, {})):
                 keys = optimizer._companions(param) if hasattr(optimizer, "_companions") else ()

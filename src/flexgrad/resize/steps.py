@@ -15,7 +15,6 @@ from .formulas import CORRECTED
 from .optimizers import stale_error
 from .states import Group, algorithm
 
-_hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 # What each `step` call in progress keeps for its end. A subclass's call nests its base's.
 _pending: weakref.WeakKeyDictionary[Optimizer, list[dict[Tensor, Any]]] = (
     weakref.WeakKeyDictionary()
@@ -29,12 +28,18 @@ def _inspect(optimizer: Optimizer) -> None:
             if STALE in state and any(param is p for _, p in _parameters(optimizer)):
                 raise stale_error(optimizer, param)
             young = young or AGES in state
-    if young and optimizer not in _hooked and not _wraps_another(optimizer):
-        _hooked.add(optimizer)
-        if algorithm(optimizer) in CORRECTED:
-            _torch.hook_step_tightly(optimizer, _keep_values, _correct)
-        else:
-            _torch.hook_step_tightly(optimizer, _step_shadows, _adopt_shadows)
+    if young and not _wraps_another(optimizer):
+        # Set at every step, to stay inside any hook that the user has added since.
+        corrected = algorithm(optimizer) in CORRECTED
+        _torch.hook_just_before_step(optimizer, _keep_values if corrected else _step_shadows)
+        _torch.hook_just_after_step(optimizer, _correct if corrected else _adopt_shadows)
+
+
+def _catch_up(optimizer: Optimizer) -> None:
+    """Redo what ran before a step, whose closure has now made an edit."""
+    if algorithm(optimizer) in CORRECTED:
+        _keep_values(optimizer, (), {})
+        _torch.hook_just_after_step(optimizer, _correct)
 
 
 def _wraps_another(optimizer: Optimizer) -> bool:
@@ -78,7 +83,7 @@ def _correct(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     name = algorithm(optimizer)
     correct, shared = _corrector(name).correct, dict[Any, Any]()
     with torch.no_grad():
-        for param, (group, before) in _pending[optimizer].pop().items():
+        for param, (group, before) in _pending.pop(optimizer, [{}])[0].items():
             if param.grad is not None:
                 correct(name, group, param, optimizer.state[param], before, shared)
 
@@ -118,3 +123,4 @@ def _adopt_shadows(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 
 census.before_step.append(_inspect)
+census.edited_amid_step.append(_catch_up)
