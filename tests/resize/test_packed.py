@@ -197,3 +197,12 @@ def test_an_opaque_tensor_can_only_be_replaced():
         fg.grow(weight, 1)
     fg.replace(weight, fg.wrap(torch.ones(3, dtype=torch.int32), (3, 8)))
     assert (weight.shape, weight.raw.tolist(), weight.requires_grad) == ((3, 8), [1, 1, 1], True)
+
+
+def test_one_hot_rows_keep_their_category():
+    rows = fg.one_hot(torch.tensor([1, 3]), 4)
+    with pytest.raises(ValueError, match="Category 1 cannot be removed"):
+        fg.shrink(rows, [1], 1)
+    fg.reindex(rows, [3, 2, 1, 3], 1)
+    fg.grow(rows, 1, 1)
+    assert rows.tolist() == [[0, 0, 1, 0, 0], [1, 0, 0, 0, 0]]

@@ -312,3 +312,32 @@ def test_an_edit_during_backward_is_refused():
     with pytest.raises(RuntimeError, match="during backward"):
         weight.sum().backward()
     assert weight.shape == (3, 2)
+
+
+@pytest.mark.parametrize("make", [torch.clone, fg.sign], ids=["plain", "packed"])
+def test_an_old_loss_raises_though_the_tensor_was_frozen_for_the_edit(make):
+    weight = nn.Parameter(make(torch.randn(3)))
+    loss = (weight * torch.arange(3.0)).sum()
+    fg.reindex(weight.requires_grad_(False), [2, 1, 0])
+    assert not weight.requires_grad
+    weight.requires_grad_()
+    with pytest.raises(RuntimeError, match=r"resized|modified"):
+        loss.backward()
+    assert weight.grad is None
+    weight.sum().backward()
+    assert weight.grad.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("where", [torch.where, np.nonzero])
+def test_indices_in_a_tuple_as_where_returns_them(where):
+    weight, mask = matrix(), torch.tensor([True, False, True])
+    fg.shrink(weight, where(mask if where is torch.where else mask.numpy()))
+    assert weight.tolist() == [[2, 3]]
+
+
+def test_bytes_that_could_be_a_mask_or_indices_are_refused():
+    weight = matrix()
+    with pytest.raises(TypeError, match="`remove` is uint8"):
+        fg.shrink(weight, torch.tensor([1, 0, 0], dtype=torch.uint8))
+    fg.shrink(weight, torch.tensor([1, 0], dtype=torch.uint8))
+    assert weight.tolist() == [[4, 5]]

@@ -25,10 +25,13 @@ _guards = WeakIdKeyDictionary()
 
 
 def guard_old_graphs(tensor: Tensor) -> None:
-    if tensor.requires_grad and not tensor.is_inference():
-        with torch.inference_mode(False):
-            accumulator = torch.autograd.graph.get_gradient_edge(tensor).node
-        accumulator.register_prehook(_guards.setdefault(tensor, _Guard()))
+    if tensor.is_inference() or not (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
+        return
+    trains = tensor.requires_grad  # A graph may date from before the tensor was frozen.
+    with torch.inference_mode(False):
+        accumulator = torch.autograd.graph.get_gradient_edge(tensor.requires_grad_()).node
+        tensor.requires_grad_(trains)
+    accumulator.register_prehook(_guards.setdefault(tensor, _Guard()))
 
 
 def swap(tensor: Tensor, contents: Tensor, gradient: Tensor | None) -> None:

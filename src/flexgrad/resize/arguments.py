@@ -58,6 +58,8 @@ def as_selection(given: Any, size: int, argument: str) -> Tensor:
     """A mask of length `size`, or int64 indices in `range(size)`."""
     if isinstance(given, slice):
         given = range(size)[given]
+    elif isinstance(given, tuple) and len(given) == 1:  # What `torch.where(mask)` returns.
+        given = given[0] if getattr(given[0], "ndim", 0) == 1 else given
     index = as_tensor(given, argument).detach()
     if isinstance(index, Bits):
         index = index.bool()
@@ -76,8 +78,13 @@ def as_selection(given: Any, size: int, argument: str) -> Tensor:
         return index.flatten().long()
     if index.is_floating_point() or index.is_complex():
         raise TypeError(f"`{argument}` must hold integers or bools, not {index.dtype}.")
+    may_be_mask = index.dtype == torch.uint8 and index.shape == (size,)
     index = index.flatten().long()
     low, high = map(int, index.aminmax())
+    if may_be_mask and high <= 1:  # Indexing in torch takes it for a mask, and in NumPy does not.
+        raise TypeError(
+            f"`{argument}` is uint8, and could be a mask or indices. Convert it to bool or int64."
+        )
     if low < -size or high >= size:
         raise IndexError(
             f"`{argument}` holds {high if high >= size else low}, which is out of range for a "

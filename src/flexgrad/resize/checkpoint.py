@@ -114,8 +114,9 @@ def _check_layer(layer: nn.Module, name: str, transaction: Transaction) -> None:
         if not same_rank or (
             not regrouped and len({a.units(shapes[a.name][a.dim]) for a in side.axes}) > 1
         ):
+            owner = repr(name) if name else "the layer"
             raise ValueError(
-                f"The checkpoint gives {name or 'the layer'!r} the shapes {shapes}, which make no "
+                f"The checkpoint gives {owner} the shapes {shapes}, which make no "
                 f"{type(layer).__name__}."
             )
 

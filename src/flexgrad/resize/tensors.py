@@ -1,11 +1,11 @@
-"""Edits applied to tensors: edited copies, and their adoption by the original object."""
+"""Edits applied to tensors: edited copies, in the original's type and memory format."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..tensor import FlexTensor, fallback, plain
+from ..tensor import FlexTensor, OneHot, fallback, plain
 from .edit import AnyEdit, Edit, Fill, GroupedEdit
 
 _CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
@@ -122,6 +122,14 @@ def _edited(tensor: Tensor, edit: AnyEdit, fill: Fill) -> Tensor:
 
 def _edited_packed(tensor: Tensor, edit: Edit, fill: Fill) -> Tensor:
     index = edit.index
+    of_categories = isinstance(tensor, OneHot) and edit.dim == tensor.ndim - 1
+    if of_categories and index is not None:
+        ids = tensor.raw.long()  # type: ignore[attr-defined]
+        if len(lost := ids[edit.destinations().to(ids.device)[ids] < 0]):
+            raise ValueError(
+                f"Category {int(lost[0])} cannot be removed from a OneHot that has rows in it. "
+                "Remove those rows first, or give them another id."
+            )
     if fill is not None and edit.count:
         tensor = torch.cat([tensor, new_block(tensor, tensor.shape, edit, fill)], edit.dim)
         if index is not None:
