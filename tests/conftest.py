@@ -1,3 +1,4 @@
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -20,6 +21,8 @@ settings.load_profile("seeded")
 
 # The suite runs in parallel workers; tests of threading set their own count.
 torch.set_num_threads(1)
+# Process groups listen on loopback only.
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """PyTorch tensors whose storage, gradient and shape are independent."""
 
+from . import distributed as _distributed  # noqa: F401  (it registers rules)
 from . import extend, graph, nn, optim
 from .function import Function, gradcheck
 from .graph import trace

@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._torch import NoticesNewTensors
+from .._torch import NoticesNewTensors, local
 from ..ops.conv import padding_around
 from ..ops.images import along_channels, per_axis
 from ..resize.layers import resizes_like
 from ..tensor import Packed, Signs
+from ..tensor.shards import own_part
 from ..tensor.words import word_count
 from .linear import checked_size, random_signs
 
@@ -77,7 +78,7 @@ class BinaryConv2d(NoticesNewTensors):
     def reset_parameters(self) -> None:
         filters, share, *kernel = self.weight.shape
         signs = random_signs((filters, *kernel, share), self.weight.device)
-        self.weight.copy_(signs.permute(0, 3, 1, 2))
+        local(self.weight).copy_(own_part(signs.permute(0, 3, 1, 2), self.weight))
         if self.bias is not None:
             fan_in = share * math.prod(kernel)
             bound = 1 / math.sqrt(fan_in) if fan_in else 0

@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import kernels
+from .._torch import local
 from ..resize.layers import resizes_like
 from ..tensor import Signs, bits
+from ..tensor.shards import own_part
 from ..tensor.words import word_count
 
 
@@ -67,7 +69,8 @@ class BinaryLinear(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        self.weight.copy_(random_signs(tuple(self.weight.shape), self.weight.device))
+        signs = random_signs(tuple(self.weight.shape), self.weight.device)
+        local(self.weight).copy_(own_part(signs, self.weight))
         if self.bias is not None:
             bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
             self.bias.uniform_(-bound, bound)

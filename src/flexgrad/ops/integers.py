@@ -49,7 +49,8 @@ _QUESTION_NAMES = """
 """
 _QUESTIONS = frozenset(_QUESTION_NAMES.split())
 # These work as for every flex tensor.
-_SHARED = (READ_NO_VALUES | {"requires_grad_", "detach_"}) - _QUESTIONS
+_GATHERS = {"all_gather_into_tensor", "wait_tensor", "_wrap_tensor_autograd"}
+_SHARED = (READ_NO_VALUES | _GATHERS | {"requires_grad_", "detach_"}) - _QUESTIONS
 # Where the ATen ops that put values into a tensor take them.
 _VALUE_POSITIONS = {
     "fill": 1,

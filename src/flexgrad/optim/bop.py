@@ -1,6 +1,8 @@
 """Bop, the binary optimizer of Helwegen et al. (2019)."""
 
+import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +11,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from .. import _torch, kernels
-from .._torch import NoticesGradScaler, without_function_rules
+from .._torch import NoticesGradScaler, local, without_function_rules
 from ..resize.ages import STALE
 from ..resize.optimizers import stale_error
 from ..tensor import Packed
+from ..tensor.shards import first_row, placed_like
 from .in_backward import UpdateInBackward
 from .parameters import listed, wrong_optimizer
 
@@ -29,8 +32,13 @@ def _in_rows(tensor: Tensor, parameter: Packed) -> Tensor:
 def _new_state(parameter: Packed, dtype: torch.dtype) -> dict[str, Any]:
     state = {"step": 0, "moment": torch.zeros_like(parameter, dtype=dtype)}
     if dtype == torch.int8:
-        shape = [1 if dim == parameter.packed_dim else n for dim, n in enumerate(parameter.shape)]
-        state["scale"] = torch.zeros(shape, dtype=torch.float32, device=parameter.device)
+        part = local(parameter)
+        own, shape = (
+            [1 if dim == part.packed_dim else n for dim, n in enumerate(tensor.shape)]
+            for tensor in (part, parameter)
+        )
+        scale = torch.zeros(own, dtype=torch.float32, device=part.device)
+        state["scale"] = placed_like(scale, parameter, shape)
     return state
 
 
@@ -64,7 +72,7 @@ class Bop(NoticesGradScaler, Optimizer):
         super().add_param_group(param_group)
         group = self.param_groups.pop()
         for parameter in group["params"]:
-            if not isinstance(parameter, Packed):
+            if not isinstance(local(parameter), Packed):
                 raise TypeError(wrong_optimizer("Bop", parameter))
         if not 0 <= group["lr"] <= 1:
             raise ValueError(f"`lr` is a mixing rate and must be from 0 to 1, not {group['lr']}.")
@@ -122,22 +130,24 @@ class Bop(NoticesGradScaler, Optimizer):
             if "moment" not in state:
                 state.update(_new_state(parameter, group["state_dtype"]))
             # A parameter that is a view has no words of its own, so a copy is stepped instead.
-            whole = parameter._compact()
+            part = local(parameter)
+            whole = part._compact()
             if len(gradient) == 1:
-                kernel: Any = kernels.bop_step_
-                gradient = (_in_rows(gradient[0].to_dense(), whole),)
+                above = first_row(parameter) * math.prod(whole.raw.shape[1:-1])
+                kernel: Any = partial(kernels.bop_step_, first_row=above)
+                gradient = (_in_rows(local(gradient[0]).to_dense(), whole),)
             else:
                 kernel = kernels.bop_fused_step_
             kernel(
-                *(whole.raw, whole._length(), _in_rows(state["moment"], whole), *gradient),
+                *(whole.raw, whole._length(), _in_rows(local(state["moment"]), whole), *gradient),
                 *(float(group["lr"]), float(group["threshold"])),
-                scales=_in_rows(state["scale"], whole) if "scale" in state else None,
+                scales=_in_rows(local(state["scale"]), whole) if "scale" in state else None,
                 # Counted, not drawn, so that resumed runs and all ranks round alike.
                 seed=(int(state["step"]) << 24) + index,
             )
             state["step"] += 1
-            if whole is not parameter:
-                parameter.copy_(whole)
+            if whole is not part:
+                part.copy_(whole)
 
     def meet_grad_scaler(self) -> None:
         if self._in_backward:
@@ -156,7 +166,7 @@ class Bop(NoticesGradScaler, Optimizer):
         for parameter, state in states.items():
             if "moment" not in state or state["moment"].shape != parameter.shape:
                 raise ValueError(
-                    f"`state_dict` has no Bop moment that fits the {parameter._describe()}. "
+                    f"`state_dict` has no Bop moment that fits the shape {tuple(parameter.shape)}. "
                     "Load it into a model of the sizes that it was saved from."
                 )
         # The stock load would cast every tensor to its parameter's dtype, so it gets none.

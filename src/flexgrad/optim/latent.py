@@ -9,10 +9,13 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from .. import _torch
+from .._torch import local
 from ..tensor import FlexTensor, Ints, Packed
 from ..tensor.dense import stored_values
+from ..tensor.shards import is_sharded, placed_like
 from .parameters import listed, wrong_optimizer
 
+_INNER = "inner_"
 _OWN_KEYS = ("params", "param_names", "init_scale", "clip")
 
 
@@ -23,6 +26,8 @@ def _options(group: dict[str, Any]) -> dict[str, Any]:
 
 def _seed(parameter: FlexTensor, group: dict[str, Any]) -> Tensor:
     """A new shadow for the parameter's present values."""
+    if is_sharded(parameter):
+        return placed_like(_seed(local(parameter), group), parameter)
     dtype = torch.promote_types(parameter.dtype, torch.float32)
     if isinstance(parameter, Packed):
         return parameter._alias(dtype).signs().unpack() * group["init_scale"]
@@ -33,6 +38,7 @@ def _seed(parameter: FlexTensor, group: dict[str, Any]) -> Tensor:
 
 def _publish(parameter: FlexTensor, shadow: Tensor, group: dict[str, Any]) -> None:
     """Round a shadow into the parameter's storage."""
+    parameter, shadow = local(parameter), local(shadow)
     if isinstance(parameter, Packed):
         if group["clip"] is not None:
             shadow.clamp_(-group["clip"], group["clip"])
@@ -55,6 +61,20 @@ def _same_storage(a: FlexTensor, b: FlexTensor) -> bool:
             a._rows(a.packed_dim).view(torch.uint8), b._rows(a.packed_dim).view(torch.uint8)
         )
     return all(map(torch.equal, a._resolved()._storage(), b._resolved()._storage()))
+
+
+def _with_inner(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """The usual form of a state dict that was made for a distributed checkpoint."""
+    groups, states = state_dict["param_groups"], state_dict["state"].items()
+    inner = {
+        "param_groups": [{**_options(group), "params": group["params"]} for group in groups],
+        "state": {
+            name: {k.removeprefix(_INNER): v for k, v in state.items() if k.startswith(_INNER)}
+            for name, state in states
+        },
+    }
+    own = {name: {key: state[key] for key in ("shadow", "seen")} for name, state in states}
+    return {**state_dict, "state": own, "inner": inner}
 
 
 class Latent(Optimizer):
@@ -117,9 +137,9 @@ class Latent(Optimizer):
         super().add_param_group(param_group)
         group = self.param_groups.pop()
         for parameter in group["params"]:
-            if not isinstance(parameter, FlexTensor):
+            if not isinstance(part := local(parameter), FlexTensor):
                 raise TypeError(wrong_optimizer("Latent", parameter))
-            parameter.like(parameter)  # raises for a type that values cannot be rounded into
+            part.like(part)  # raises for a type that values cannot be rounded into
         for name in ("init_scale", "clip"):
             if not ((name == "clip" and group[name] is None) or group[name] > 0):
                 raise ValueError(f"`{name}` must be positive, not {group[name]}.")
@@ -142,9 +162,10 @@ class Latent(Optimizer):
     @torch.no_grad()
     def _reseed(self, parameter: Any, group: dict[str, Any]) -> None:
         state = self.state[parameter]
-        if not _same_storage(parameter, state["seen"]):
-            written = stored_values(parameter) != stored_values(state["seen"])
-            state["shadow"].copy_(torch.where(written, _seed(parameter, group), state["shadow"]))
+        part, seen, shadow = local(parameter), local(state["seen"]), local(state["shadow"])
+        if not _same_storage(part, seen):
+            written = stored_values(part) != stored_values(seen)
+            shadow.copy_(torch.where(written, _seed(part, group), shadow))
             state["seen"] = parameter.detach().clone()
 
     def _companions(self, parameter: Tensor) -> dict[str, Callable[[Any], Tensor]]:
@@ -194,24 +215,33 @@ class Latent(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         for parameter, group in self._members():
             self._reseed(parameter, group)
-        return {**super().state_dict(), "inner": self.optimizer.state_dict()}
+        saved = super().state_dict()
+        if not _torch.checkpoint_is_collecting():
+            return {**saved, "inner": self.optimizer.state_dict()}
+        # A distributed checkpoint keeps only what is per parameter, and loads only what exists.
+        _torch.start_state(self.optimizer)
+        for index, own in self.optimizer.state_dict()["state"].items():
+            saved["state"][index] = saved["state"][index] | {_INNER + k: v for k, v in own.items()}
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         saved = [index for group in state_dict["param_groups"] for index in group["params"]]
         parameters = [parameter for parameter, _ in self._members()]
-        if "inner" not in state_dict or [p.shape for p in parameters] != [
-            state_dict["state"][index]["shadow"].shape for index in saved
-        ]:
+        shadows = [state_dict["state"].get(index, {}).get("shadow") for index in saved]
+        if [p.shape for p in parameters] != [getattr(s, "shape", None) for s in shadows]:
             raise ValueError(
                 "`state_dict` does not hold shadows that fit these parameters. Load a Latent "
                 "state into a model of the sizes that it was saved from."
             )
+        if "inner" not in state_dict:
+            state_dict = _with_inner(state_dict)
         shadows = [self.state[parameter]["shadow"] for parameter in parameters]
         self.optimizer.load_state_dict(state_dict["inner"])
         super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
         # The inner optimizer knows the shadows by identity, so they are filled and not replaced.
         for parameter, shadow, index in zip(parameters, shadows, saved, strict=True):
-            shadow.data = state_dict["state"][index]["shadow"].detach().to(shadow, copy=True)
+            values = local(state_dict["state"][index]["shadow"])
+            local(shadow).data = values.detach().to(local(shadow), copy=True)
             self.state[parameter]["shadow"] = shadow
 
     def __getstate__(self) -> dict[str, Any]:

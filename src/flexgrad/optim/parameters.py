@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .._torch import local
 from ..tensor import FlexTensor, Packed
 
 
@@ -16,15 +17,15 @@ def partition(module: nn.Module) -> tuple[list[nn.Parameter], list[nn.Parameter]
         raise TypeError(f"`module` must be an nn.Module, not {type(module).__name__}.")
     parameters = list(module.parameters())
     return (
-        [p for p in parameters if isinstance(p, FlexTensor)],
-        [p for p in parameters if not isinstance(p, FlexTensor)],
+        [p for p in parameters if isinstance(local(p), FlexTensor)],
+        [p for p in parameters if not isinstance(local(p), FlexTensor)],
     )
 
 
 def wrong_optimizer(name: str, parameter: Tensor) -> str:
-    if isinstance(parameter, FlexTensor):
-        kind = type(parameter).__name__
-        right = "`fg.optim.Bop` or " * isinstance(parameter, Packed) + "`fg.optim.Latent`"
+    if isinstance(part := local(parameter), FlexTensor):
+        kind = type(part).__name__
+        right = "`fg.optim.Bop` or " * isinstance(part, Packed) + "`fg.optim.Latent`"
     else:
         kind, right = (
             f"plain float ({parameter.dtype})",
@@ -54,7 +55,7 @@ def _refuse_stock_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if type(optimizer).__module__.startswith("torch.optim"):
         for group in optimizer.param_groups:
             for parameter in group["params"]:
-                if isinstance(parameter, FlexTensor) and parameter.grad is not None:
+                if isinstance(local(parameter), FlexTensor) and parameter.grad is not None:
                     raise RuntimeError(wrong_optimizer(type(optimizer).__name__, parameter))
 
 

@@ -15,7 +15,7 @@ from torch.overrides import handle_torch_function
 
 from .. import _torch
 from .._torch import function_rules_are_on, transforms_are_active, without_function_rules
-from . import checkpoint
+from . import checkpoint, shards
 from .attributes import FlattenUnlessConverting, StoredField
 from .registry import EVERY_FUNCTION, EVERY_OPERATOR, PAST_THE_RULES, UNDER_TRANSFORMS, apply_rules
 from .straight_through import straight_through
@@ -244,6 +244,16 @@ class FlexTensor(Tensor):
     def _stable_hash_for_caching(self) -> str:
         """Never equal: torch's cache of traced graphs would not notice that a rule has changed."""
         return uuid.uuid4().hex
+
+    def fsdp_pre_all_gather(
+        self, mesh: Any, shape: torch.Size, strides: Any, module: Any, policy: Any
+    ) -> tuple[Any, Any]:
+        return shards.before_gather(self, mesh.size(), shape)
+
+    def fsdp_post_all_gather(
+        self, gathered: Sequence[Tensor], length: int, dtype: torch.dtype, *, out: Any = None
+    ) -> tuple[Self, tuple[()]] | None:
+        return (shards.after_gather(self, gathered, length, dtype), ()) if out is None else None
 
     # Plumbing for rules.
 

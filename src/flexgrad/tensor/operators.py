@@ -50,6 +50,8 @@ def _view(op: OpOverload, tensor: FlexTensor, *args: Any, **kwargs: Any) -> Any:
             )
         if window.end > size:
             raise RuntimeError(f"The view {window} lies outside the {owner._describe()}.")
+        if window == Window.of(owner) and owner.view_settings(window) is None:
+            return owner._alias()  # Every type can express the whole of itself.
         return owner._view(window)
 
     views = op(model, *args, **kwargs)
