@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from ..resize.arguments import as_mask, flattened
+from ..resize.team import collective
 from . import dims, layout, pruning, shrinking
 from .dims import Atom
 from .group import Group, Report
@@ -21,6 +22,11 @@ from .structure import Structure
 Layer = nn.Module | Tensor | str
 
 
+def _model(graph: Graph) -> nn.Module:
+    return graph._structure.model
+
+
+@collective(edits=False)
 def trace(model: nn.Module, /, *example_args: Any, **example_kwargs: Any) -> Graph:
     """Run `model` on an example, and find which of its dims are tied together.
 
@@ -42,6 +48,7 @@ class Graph:
     def __init__(self, structure: Structure) -> None:
         self._structure = structure
 
+    @collective(_model, reads=False, edits=False)
     def group(self, layer: Layer) -> Group:
         """What is tied to this layer's outputs, in what units, and what pins it."""
         structure = self._structure
@@ -61,6 +68,7 @@ class Graph:
             )
         return Group(structure, name, dim)
 
+    @collective(_model)
     def shrink(self, layer: Layer, remove: Any, *, optimizer: Any = None, also: Any = ()) -> Report:
         """Remove outputs of `layer`, given as indices or a mask, and all that is tied to them."""
         group = self.group(layer)
@@ -68,6 +76,7 @@ class Graph:
         removal = shrinking.units_of(self._structure, group, asked) if asked.any() else {}
         return self._remove([group], removal, optimizer, also)
 
+    @collective(_model)
     def grow(self, layer: Layer, count: int, *, optimizer: Any = None, also: Any = ()) -> Report:
         """Give `layer` `count` more outputs, which leave the model's outputs as they are.
 
@@ -83,9 +92,10 @@ class Graph:
             report.notes = growth.apply(optimizer, also)
             report.parameters_after = self._parameters()
         if report.notes:
-            warnings.warn(f"Growing {group.name}: {' '.join(report.notes)}", stacklevel=2)
+            warnings.warn(f"Growing {group.name}: {' '.join(report.notes)}", stacklevel=3)
         return report
 
+    @collective(_model)
     def prune(
         self,
         ratio: float,
@@ -136,7 +146,7 @@ class Graph:
             if gone.size:
                 report.removed[group.name] = gone.tolist()
         if removal:
-            self._warn_of_unreached(removal, stacklevel=4)
+            self._warn_of_unreached(removal, stacklevel=5)
             shrinking.remove(self._structure, removal, optimizer, also)
             report.parameters_after = self._parameters()
         return report
@@ -174,7 +184,7 @@ class Graph:
                 kept += map(structure.outputs_of, layers)
         return {atom for dim in kept if dim for atom in dims.atoms(dim)}
 
-    def _warn_of_unreached(self, atoms: Iterable[Atom], stacklevel: int = 3) -> None:
+    def _warn_of_unreached(self, atoms: Iterable[Atom], stacklevel: int = 4) -> None:
         structure = self._structure
         unreached = [s for s in structure.record.slots if s.is_parameter and not s.reached]
         if not unreached:

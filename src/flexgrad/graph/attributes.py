@@ -96,7 +96,7 @@ def warn_of_invalid(configs: Iterable[Any]) -> None:
                 f"The edited {type(config).__name__} fails its own validation, so "
                 "`save_pretrained` will refuse it. Save `model.state_dict()` and load it with "
                 f"`fg.load_state_dict`, or choose sizes that it accepts. {error}",
-                stacklevel=6,
+                stacklevel=7,
             )
 
 

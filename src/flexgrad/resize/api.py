@@ -20,9 +20,11 @@ from .targets import (
     own_values,
     resolve,
 )
+from .team import collective
 from .transaction import Transaction
 
 
+@collective()
 def grow(
     target: Any,
     new: Any,
@@ -38,7 +40,8 @@ def grow(
     a layer it is "in" or "out". `init` fills what `new` does not give: a number, or an in-place
     function such as `nn.init.normal_`. Without it a layer draws its own initial values and a
     tensor gets zeros. The state of each `optimizer` follows, and so does all that `also` lists:
-    side statistics and twins such as an EMA copy.
+    side statistics and twins such as an EMA copy. Under DDP or FSDP2, every rank makes the call,
+    and the first rank's new values count.
     """
     transaction = Transaction()
     count = as_count(new)
@@ -70,6 +73,7 @@ def grow(
     transaction.commit(optimizer=optimizer, also=also)
 
 
+@collective()
 def shrink(
     target: Any, remove: Any, dim: Any = None, *, optimizer: Any = None, also: Any = ()
 ) -> None:
@@ -81,6 +85,7 @@ def shrink(
     _rearrange(target, edit, dim, optimizer, also)
 
 
+@collective()
 def reindex(
     target: Any, index: Any, dim: Any = None, *, optimizer: Any = None, also: Any = ()
 ) -> None:
@@ -98,6 +103,7 @@ def reindex(
     _rearrange(target, edit, dim, optimizer, also)
 
 
+@collective()
 def replace(target: Any, values: Any, *, optimizer: Any = None) -> None:
     """Give the target wholly new values of any shape, fresh optimizer state and no `.grad`.
 
@@ -114,6 +120,7 @@ def replace(target: Any, values: Any, *, optimizer: Any = None) -> None:
     transaction.commit(optimizer=optimizer)
 
 
+@collective()
 def reset_state(target: Any, index: Any = None, dim: Any = None, *, optimizer: Any) -> None:
     """Have the entries at `index`, or all, train as new ones. Values and `.grad` stay."""
     if optimizer is None:

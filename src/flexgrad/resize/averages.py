@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._torch import local
 from ..kernels.young import redo_averaged_
 from .ages import AGES, Ages
 from .pieces import plan_for
@@ -30,7 +31,8 @@ def remember(algorithm: str, group: Group, param: Tensor, state: State) -> Befor
 def correct(
     algorithm: str, group: Group, param: Tensor, state: State, before: Before, shared: object
 ) -> None:
-    plan, ages, average, gradient = plan_for(state, param), state[AGES], state["ax"], param.grad
+    plan, ages = plan_for(state, param), state[AGES]
+    param, average, gradient = local(param), local(state["ax"]), local(param.grad)
     assert gradient is not None
     age, lr = plan.ages(state), float(group["lr"])
     # A step's rate is set by the step before it, with the `lr` of that time.
@@ -46,6 +48,8 @@ def correct(
     of_average = (1 - mu) / (1 - before.mu) if before.mu < 1 else 0 * mu
     terms = np.array([rate * decay, -rate if group["maximize"] else rate, of_average, mu])
     operands = param, average, gradient
+    if not param.numel():  # A rank may hold no entry.
+        return
     if before.values is None and redo_averaged_(operands, lambda: plan.runs, terms):
         return
     table = torch.from_numpy(terms).to(torch.promote_types(param.real.dtype, torch.float32))

@@ -11,6 +11,7 @@ from torch.optim import LBFGS, Optimizer
 from . import sizes, tensors
 from .layers import rule_for, tensor_of
 from .states import algorithm, spanned_dims
+from .team import Team, is_distributed
 from .transaction import Transaction
 
 
@@ -94,7 +95,15 @@ def _load_module(model: nn.Module, state_dict: Mapping[str, Any], strict: bool) 
         report.missing_keys.extend(missing)
         report.unexpected_keys.extend(unexpected)
 
-    transaction.commit(check=load)
+    # Every rank has the checkpoint, so there is nothing to agree on.
+    ranks = Team(model) if resized and is_distributed() else None
+    if ranks:
+        ranks.check_wrappers()
+    try:
+        transaction.commit(check=load)
+    finally:
+        if ranks:
+            ranks.rebuild_wrappers()
     return report
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._torch import local
 from ..kernels.young import redo_young_
 from .ages import AGES, Ages
 from .formulas import FORMULAS, has_faded, nadam_momentum
@@ -33,21 +34,24 @@ def correct(
     shared: dict[Any, Any],
 ) -> None:
     """`shared` lasts for one step, so that parameters of the same ages work out terms once."""
-    plan, formula, gradient = plan_for(state, param), FORMULAS[algorithm], param.grad
+    plan, formula, gradient = plan_for(state, param), FORMULAS[algorithm], local(param.grad)
+    param = local(param)
     assert gradient is not None
     key = id(group), float(state["step"]), param.dtype, plan.births.tobytes()
     if key not in shared or algorithm == "NAdam":  # Its products are part of the state.
         shared[key] = _terms(algorithm, group, param, state, plan)
     terms, faded = shared[key]
-    mean: Any = state[formula.mean] if formula.mean else None
-    second = state["max_exp_avg_sq" if group.get("amsgrad") else formula.second]
+    mean: Any = local(state[formula.mean]) if formula.mean else None
+    second = local(state["max_exp_avg_sq" if group.get("amsgrad") else formula.second])
     lr = float(group["lr"])
     if mean is None:  # The gradient stands in for it.
         operands, rows, rate = [param, gradient, second], terms[:2], lr * terms[2, 0]
     else:
         operands, rows, rate = [param, mean, second, gradient][: len(terms) + 1], terms, lr
     native = before is None and not gradient.is_sparse
-    if not (native and redo_young_(operands, lambda: plan.runs, rows, rate, formula.root)):
+    if param.numel() and not (
+        native and redo_young_(operands, lambda: plan.runs, rows, rate, formula.root)
+    ):
         table = torch.from_numpy(terms).to(_wide(param)).to(param.device)
         gradient = gradient.coalesce() if gradient.is_sparse else gradient
         pieces = [plan.sparse_piece(gradient.indices())] if gradient.is_sparse else plan.pieces

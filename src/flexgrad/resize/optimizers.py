@@ -101,6 +101,9 @@ class StateChanges:
                 if state := optimizer.state.get(param):
                     self._stage(optimizer, param, {**state, STALE: Stale()})
 
+    def __iter__(self) -> Iterator[tuple[Optimizer, Tensor, states.State]]:
+        return iter(self._states)
+
     def commit(self) -> None:
         # Each state is a new dict, so state dicts that were taken earlier keep the old one.
         for optimizer, param, state in self._states:

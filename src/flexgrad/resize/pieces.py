@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._torch import local
+from ..tensor.shards import own_part
 from .ages import AGES, any_along, labels_at, labels_in_use
 from .states import State
 
@@ -51,8 +53,12 @@ class Piece:
 
 class Plan:
     def __init__(self, labels: dict[int, Tensor], param: Tensor) -> None:
-        self.shape, self.strides, self.device = param.shape, param.stride(), param.device
-        self.labels = {dim: labels[dim].to(param.device) for dim in sorted(labels)}
+        part = local(param)
+        self.shape, self.strides, self.device = part.shape, part.stride(), part.device
+        # Every rank keeps the labels of the whole parameter, and corrects its own part.
+        self.labels = {
+            d: own_part(labels[d], param, param.shape).to(part.device) for d in sorted(labels)
+        }
         # The first "birth" stands for the old entries.
         self.cohorts = labels_in_use(labels)
         births = [0, *self.cohorts]
@@ -65,7 +71,7 @@ class Plan:
         return np.maximum(float(state["step"]) - self.births, 1)  # A user may wind the count back.
 
     def copies(self, tensor: Tensor) -> list[Tensor]:
-        return [piece.read(tensor).clone() for piece in self.pieces]
+        return [piece.read(local(tensor)).clone() for piece in self.pieces]
 
     @cached_property
     def pieces(self) -> list[Piece]:
@@ -123,7 +129,8 @@ class Plan:
 
 
 def plan_for(state: State, param: Tensor) -> Plan:
-    ages = state[AGES]
-    if ages.plan is None or (ages.plan.device, ages.plan.strides) != (param.device, param.stride()):
+    ages, part = state[AGES], local(param)
+    layout = part.device, part.shape, part.stride()
+    if ages.plan is None or (ages.plan.device, ages.plan.shape, ages.plan.strides) != layout:
         ages.plan = Plan(ages.labels, param)
     return ages.plan

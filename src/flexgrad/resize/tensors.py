@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..tensor import FlexTensor, OneHot, fallback, plain
+from ..tensor.shards import is_sharded
 from .edit import AnyEdit, Edit, Fill, GroupedEdit
 
 _CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
@@ -14,6 +15,11 @@ _CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
 def check_resizable(tensor: Tensor, name: str) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         raise ValueError(f"{name} belongs to a lazy layer and has no shape yet. Run it once first.")
+    if is_sharded(tensor):
+        raise ValueError(
+            f"{name} is a DTensor, which can be edited only as a parameter of `fully_shard`. A "
+            "checkpoint of other shapes must be loaded before the model is sharded."
+        )
     if not tensor.is_leaf:
         raise ValueError(
             f"{name} is not a leaf: it was computed by {type(tensor.grad_fn).__name__}. "

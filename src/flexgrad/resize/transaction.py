@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from . import adoption, sizes, tensors
+from . import adoption, sizes, team, tensors
 from .arguments import flattened
 from .edit import AnyEdit, Edit
 from .followers import find_twins, side_edits
@@ -122,12 +122,71 @@ class Transaction:
         `root` is a model that holds the edited tensors; its names locate them in twins.
         `check` must not call backward.
         """
+        if (ranks := team.current.get()) is None:
+            self._commit(optimizer, also, root, check)
+            return
+        ranks.check_wrappers()
+        self._agree(ranks)
+
+        def check_everywhere() -> None:
+            if check is not None:
+                check()
+            ranks.meet("has made the edit", last=True)
+
+        moved = [s for s in self._staged.values() if not s.state_only and (s.edits or s.replaced)]
+        try:
+            changed = self._commit(optimizer, also, root, check_everywhere, ranks)
+            ranks.whole.changed = {id(staged.tensor) for staged in changed}
+        finally:
+            if moved:  # Even an edit that is undone may cost a parameter its accumulator.
+                ranks.rebuild_wrappers()
+
+    def _agree(self, ranks: team.Team) -> None:
+        """Check that all ranks have staged the same edits, and take the first rank's values."""
+        touched = [s for s in self._staged.values() if s.edits or s.replaced]
+        plans = [
+            f"{ranks.name(s.tensor) or 'a tensor'}: "
+            + (", ".join(map(team.describe, s.edits)) or f"all, to {tuple(s.contents.shape)}")
+            for s in touched
+        ]
+        ranks.meet(f"edits {'; '.join(plans)}" if plans else "edits nothing")
+        for staged in touched:
+            ranks.whole.check_shape(staged.tensor, staged.contents.shape)
+
+        def stored(values: Any, like: Tensor) -> Any:
+            return tensors.stored_like(values, like) if isinstance(values, Tensor) else values
+
+        touched = [staged for staged in touched if not staged.state_only]
+        with torch.inference_mode(False), torch.no_grad():
+            own = [
+                stored(values, s.tensor)
+                for s in touched
+                for values in [s.contents] * s.replaced + [edit.values for edit in s.edits]
+            ]
+            shared = iter(ranks.from_first_rank(own))
+            for staged in touched:
+                edits, staged.edits, staged.contents = staged.edits, [], staged.tensor.data
+                if staged.replaced:
+                    self.replace(staged.tensor, next(shared))
+                for edit in edits:
+                    self.edit(staged.tensor, edit.filled(stored(next(shared), staged.tensor)))
+
+    def _commit(
+        self,
+        optimizer: Any,
+        also: Any,
+        root: nn.Module | None,
+        check: Callable[[], object] | None,
+        ranks: team.Team | None = None,
+    ) -> list[_Staged]:
         optimizers = checked_optimizers(optimizer, [s.tensor for s in self._staged.values()])
         self._stage_followers(also, root)
         journal: list[sizes.Undo] = []
         with torch.inference_mode(False), torch.no_grad():
             self._stage_companions(optimizers)
             changed, states = self._changes(optimizers)
+            if ranks is not None:
+                ranks.whole.check_states(states)
             swaps = [
                 (s.tensor, tensors.laid_out(s.contents, s.tensor), self._gradient(s))
                 for s in changed
@@ -155,6 +214,7 @@ class Transaction:
         for layer in self._layers.values():
             if isinstance(layer, nn.RNNBase):
                 layer.flatten_parameters()
+        return changed
 
     def _stage(self, tensor: Tensor) -> _Staged:
         if id(tensor) not in self._staged:
