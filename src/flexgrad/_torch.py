@@ -342,6 +342,11 @@ def is_batched(tensor: Tensor) -> bool:
     return functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
 
 
+def view_base(tensor: Tensor) -> Tensor:
+    """The tensor whose history a write to this one changes."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 

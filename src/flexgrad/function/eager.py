@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .._torch import bare_apply, is_transform_wrapper, unwrap_if_dead
+from ..tensor import FlexTensor
+from ..tensor.readings import note_reading
 from . import second_order, storage
 from .call import Call
 from .definition import Definition
@@ -81,4 +83,9 @@ def run(call: Call, node: Callable[..., Any]) -> Any:
     outputs = node(call, *call.tensors)
     for loan in copies:
         storage.refuse_lost_write(call, loan)
+    for output in outputs:
+        if isinstance(output, FlexTensor):  # it may wrap an argument's own storage
+            for tensor in call.tensors:
+                if isinstance(tensor, FlexTensor):
+                    note_reading(output, tensor)
     return call.finish(outputs)

@@ -17,12 +17,15 @@ from .. import _torch
 from .._torch import function_rules_are_on, transforms_are_active, without_function_rules
 from . import checkpoint, shards
 from .attributes import FlattenUnlessConverting, StoredField
+from .readings import READING, shares_storage
 from .registry import EVERY_FUNCTION, EVERY_OPERATOR, PAST_THE_RULES, UNDER_TRANSFORMS, apply_rules
 from .straight_through import straight_through
 from .window import Window
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+_TO_COPY = _torch.aten_op("_to_copy.default")
 
 
 class FlexTensor(Tensor):
@@ -215,8 +218,13 @@ class FlexTensor(Tensor):
         if function_rules_are_on() and not _torch.in_backward():
             with without_function_rules():
                 apply_rules(PAST_THE_RULES, None, (cls,), (func, args, kwargs or {}), {})
+        # `torch.tensor` and its kin pass no rule for functions, and must not share the storage.
+        wants_copy = func is _TO_COPY and function_rules_are_on()
         with without_function_rules(), torch.no_grad():
-            return apply_rules(func, EVERY_OPERATOR, types, args, kwargs or {})
+            result = apply_rules(func, EVERY_OPERATOR, types, args, kwargs or {})
+            if wants_copy and isinstance(result, FlexTensor) and shares_storage(result, args[0]):
+                return result.clone()
+            return result
 
     def _flatten(self) -> tuple[list[str], Any]:
         names = list(self.stored) if self._owner is None else ["_owner"]
@@ -278,7 +286,7 @@ class FlexTensor(Tensor):
         return {name: self.__dict__[name] for name in self.settings}
 
     def _user_attributes(self) -> dict[str, Any]:
-        own = {"_owner", *self.stored, *self.settings}
+        own = {"_owner", READING, *self.stored, *self.settings}
         return {name: value for name, value in self.__dict__.items() if name not in own}
 
     def _root(self) -> FlexTensor:

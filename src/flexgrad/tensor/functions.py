@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _torch
@@ -16,6 +17,7 @@ from .._torch import without_function_rules
 from .attributes import FlattenUnlessConverting
 from .base import FlexTensor, plain
 from .fallback import unpack_arguments
+from .readings import check_recorded_write, note_reading
 from .registry import EVERY_FUNCTION, has_operator_rule, rule
 
 _METADATA = """
@@ -29,10 +31,8 @@ _SHAPED_LIKE = """
     empty_like zeros_like ones_like full_like rand_like randn_like randint_like new new_empty
     new_empty_strided new_zeros new_ones new_full new_tensor
 """
-_CASTS = """
-    cpu cuda xpu type type_as float double half bfloat16 bool byte char short int long
-    as_tensor asarray
-"""
+_FLOAT_CASTS = "to type type_as float double half bfloat16"
+_CASTS = "cpu cuda xpu bool byte char short int long as_tensor asarray"
 _COMPOSITES = """
     __getitem__ __reversed__ atleast_1d atleast_2d atleast_3d broadcast_tensors meshgrid concat
     concatenate hstack vstack dstack row_stack column_stack fliplr flipud tile take_along_dim
@@ -42,13 +42,28 @@ _IN_PLACE_OPERATORS = """
     __setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__
 """
 READ_NO_VALUES = frozenset(f"{_METADATA} {_SHAPED_LIKE}".split())
-_STAY_WRAPPED = READ_NO_VALUES.union(f"{_CASTS} {_COMPOSITES} {_IN_PLACE_OPERATORS}".split())
+_STAY_WRAPPED = READ_NO_VALUES.union(f"{_CASTS} {_COMPOSITES}".split())
+
+
+@cache
+def _writes(name: str) -> bool:
+    in_place = name.endswith("_") and not name.endswith("__")
+    return in_place or name in _IN_PLACE_OPERATORS.split()
 
 
 @cache
 def _is_structural(name: str) -> bool:
-    writes = name.endswith("_") and not name.endswith("__")
-    return writes or name in _STAY_WRAPPED or _torch.names_a_view(name)
+    return _writes(name) or name in _STAY_WRAPPED or _torch.names_a_view(name)
+
+
+def _check_write(name: str, args: Any, kwargs: dict[str, Any]) -> None:
+    if not torch.is_grad_enabled() or name in ("requires_grad_", "detach_"):
+        return
+    leaves = _torch.tree_leaves((args, kwargs))
+    with without_function_rules():
+        recorded = any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves)
+    if recorded and isinstance(leaves[0], FlexTensor):
+        check_recorded_write(name, leaves[0])
 
 
 def lower(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -60,6 +75,8 @@ def lower(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 @rule(EVERY_FUNCTION, on=FlexTensor, pass_op=True)
 def _lower_or_unpack(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     name = getattr(func, "__name__", str(func))
+    if _writes(name) or kwargs.get("inplace"):
+        _check_write(name, args, kwargs)
     if (
         _is_structural(name)
         or has_operator_rule(name)
@@ -78,6 +95,21 @@ def _lower_or_unpack(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
             "Pass `t.unpack()` instead."
         )
     return result
+
+
+@rule(F.batch_norm, F.instance_norm, on=FlexTensor)
+def _refuse_running_statistics(
+    input: Tensor, running_mean: Any = None, running_var: Any = None, **options: Any
+) -> Any:
+    # Torch updates these without counting a write, so the check above would not notice.
+    updates = options.get("training") or options.get("use_input_stats")
+    for statistic in (running_mean, running_var) if updates else ():
+        if isinstance(statistic, FlexTensor):
+            raise RuntimeError(
+                f"A norm cannot update running statistics in a {statistic._describe()}. Keep them "
+                "as floats, or use the norm in evaluation mode."
+            )
+    return NotImplemented
 
 
 @rule(
@@ -149,13 +181,20 @@ def _apply_callable(func: Callable[..., Any], tensor: Tensor, *args: Any) -> Ten
     return tensor.copy_(func(plain(tensor).clone(), *map(plain, args)))
 
 
-@rule(Tensor.to, on=FlexTensor)
-def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+@rule(
+    *(getattr(Tensor, name) for name in _FLOAT_CASTS.split()),
+    on=FlexTensor,
+    pass_op=True,
+)
+def _cast(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = lower(func, *args, **kwargs)
+    if not (isinstance(args[0], FlexTensor) and isinstance(result, FlexTensor)):
+        return result
     # A cast shares the storage, so a copy that was asked for has to be made here.
-    flags = [arg for arg in args if isinstance(arg, bool)]
-    wants_copy = kwargs.get("copy") or flags[1:] == [True]
-    result = lower(Tensor.to, tensor, *args, **kwargs)
-    return result.clone() if wants_copy and isinstance(result, FlexTensor) else result
+    if kwargs.get("copy") or [arg for arg in args if isinstance(arg, bool)][1:] == [True]:
+        return result.clone()
+    note_reading(result, args[0])
+    return result
 
 
 @rule(_torch.can_assign_data, on=FlexTensor)

@@ -23,6 +23,7 @@ from .attributes import StoredField
 from .base import FlexTensor, as_storage, plain
 from .deferred import first_fault
 from .entry import entry_point
+from .readings import note_reading
 from .straight_through import straight_through
 from .window import Window, moved_last
 from .words import alias_rows, retype
@@ -162,7 +163,9 @@ class Packed(FlexTensor):
             twin = cls._over(root._storage(), root.shape, self.dtype, root._settings())
             if self._owner is not None:
                 twin = twin._view(Window.of(self))
-            return straight_through(twin, self, slope=(1 - cls.off) / (1 - self.off))
+            twin = straight_through(twin, self, slope=(1 - cls.off) / (1 - self.off))
+        note_reading(twin, self)
+        return twin
 
     @classmethod
     def _from_rows(
@@ -216,6 +219,8 @@ class Packed(FlexTensor):
         unknown = rows.is_meta or is_symbolic(rows)
         if length % 32 and (unknown or (rows[..., -1] >> length % 32).any()):
             rows = kernels.shift(rows, length, 0, False)
+        elif length % 32 and (self.storage_offset() + length) % max(self._owner._length(), 1):
+            rows = rows.clone()  # nor may a write to the last word reach those bits
         return StoredField.read_only_unless_alias(rows, self._owner.raw)
 
     def _shown_values(self) -> Tensor:
