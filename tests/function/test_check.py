@@ -146,3 +146,11 @@ def test_a_check_that_could_not_fail_is_refused():
         fg.gradcheck(torch.sin, torch.sin, torch.ones(2))
     with pytest.raises(ValueError, match="No output of `reference` has a gradient"):
         fg.gradcheck(torch.detach, torch.detach, torch.ones(2, requires_grad=True))
+
+
+def test_it_checks_inside_inference_mode():
+    x = torch.randn(3, requires_grad=True)
+    with torch.inference_mode():
+        assert fg.gradcheck(lambda x: x + x, lambda x: 2 * x, x)
+        with pytest.raises(AssertionError, match="gradient"):
+            fg.gradcheck(lambda x: x + x.detach(), lambda x: 2 * x, x)

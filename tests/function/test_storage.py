@@ -367,3 +367,22 @@ def test_double_backward_through_unpacked_values_is_right():
     (slope,) = torch.autograd.grad(Multiply.apply(x, bits).sum(), x, create_graph=True)
     slope.backward(torch.tensor([3.0, 4.0]))
     assert bits.grad.tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("length", [40, 64])
+def test_a_write_in_inference_mode_arrives_or_raises(length):
+    class SetFirst(fg.Function):
+        @staticmethod
+        def forward(ctx, x):
+            x[..., 0] = 1
+
+    class SetFirstWord(SetFirst):
+        raw = True
+
+    with torch.inference_mode():
+        b = fg.pack(torch.zeros(3, length))
+        with pytest.raises(RuntimeError, match="cannot reach its storage"):
+            SetFirst.apply(b)
+        SetFirstWord.apply(b)
+        SetFirstWord.apply(b[:, 5:9])
+        assert b.sum(0).nonzero().flatten().tolist() == [0, 5]

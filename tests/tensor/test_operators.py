@@ -204,3 +204,30 @@ def test_words_changed_between_forward_and_backward_raise(use, change):
 def test_reinterpreting_the_floats_is_refused():
     with pytest.raises(RuntimeError, match=r"\.raw"):
         fg.pack([1, 0]).view(torch.int32)
+
+
+def test_a_hidden_write_is_refused_in_inference_mode():
+    with torch.inference_mode(), pytest.raises(RuntimeError, match="cannot reach its storage"):
+        F.embedding(torch.tensor([0]), fg.sign(torch.randn(3, 8)), max_norm=1.0)
+
+
+@pytest.mark.parametrize("length", [40, 64])
+@pytest.mark.parametrize("columns", [slice(6), slice(32), slice(32, 36), slice(32, None)])
+def test_a_write_to_the_raw_of_a_view_spares_its_neighbours(length, columns):
+    b, expected = fg.pack(torch.zeros(4, length)), torch.zeros(4, length)
+    if columns.stop in (32, None):
+        b[1:, columns].raw.fill_(-1)
+        expected[1:, columns] = 1
+    else:
+        with pytest.raises(RuntimeError, match="inference tensor"):
+            b[1:, columns].raw.fill_(-1)
+    assert torch.equal(b, expected)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.BatchNorm1d, torch.nn.InstanceNorm1d])
+def test_packed_running_statistics_are_read_but_not_updated(kind):
+    norm, x = kind(3, eps=1e-12, track_running_stats=True), torch.randn(2, 3, 5)
+    norm.running_mean = fg.pack([1, 1, 1])
+    with pytest.raises(RuntimeError, match="running statistics"):
+        norm(x)
+    torch.testing.assert_close(norm.eval()(x), x - 1)

@@ -114,6 +114,7 @@ def _compare_outputs(ours: _Run, theirs: _Run, rtol: float, atol: float | None) 
             _compare(f"The value of `{label}`", plain(actual), plain(expected), rtol, slack)
 
 
+@torch.inference_mode(False)
 def gradcheck(
     fn: Any,
     reference: Any,

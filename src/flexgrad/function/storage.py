@@ -8,6 +8,7 @@ from torch import Tensor
 from .._torch import version, without_function_rules
 from ..tensor import FlexTensor, Ints, Opaque, Packed, bits, unpack_for
 from ..tensor.base import View
+from ..tensor.operators import copy_storage
 from ..tensor.ranges import INTEGER_DTYPES
 from .call import Call
 
@@ -59,6 +60,10 @@ def raw_of(tensor: FlexTensor) -> Tensor:
     return tensor.words(raw.dtype)
 
 
+def _is_storage_of(tensor: FlexTensor, raw: Tensor) -> bool:
+    return raw.untyped_storage() is tensor._root().raw.untyped_storage()
+
+
 def lend(call: Call) -> tuple[list[Tensor], list[Loan]]:
     """Put its raw storage in the place of each flex tensor."""
     given, loans = list(call.tensors), []
@@ -72,6 +77,9 @@ def lend(call: Call) -> tuple[list[Tensor], list[Loan]]:
                 )
             if isinstance(tensor, FlexTensor):
                 raw = given[index] = raw_of(tensor)
+                if raw.is_inference() and not _is_storage_of(tensor, raw):
+                    with torch.inference_mode(False):  # so that a write to the copy is counted
+                        raw = given[index] = copy_storage(raw)
                 loans.append(Loan(tensor, raw))
     return given, loans
 
@@ -113,7 +121,7 @@ def _stores(output: Tensor, raw: Tensor) -> bool:
 
 def _write_back(call: Call, loan: Loan) -> None:
     owner, lent = loan.owner, loan.lent
-    if lent.untyped_storage() is owner._root().raw.untyped_storage():
+    if _is_storage_of(owner, lent):
         return
     if not isinstance(owner, Packed):
         return refuse_lost_write(call, loan)

@@ -58,6 +58,10 @@ def unpack_for(op_name: str, value: Any) -> Any:
         if mode == "error":
             raise RuntimeError(message)
         warnings.warn(message, stacklevel=_user_stack_level())
+    if torch.is_inference_mode_enabled():
+        # Callers watch the copy's version for lost writes, and inference tensors have none.
+        with torch.inference_mode(False), torch.no_grad():
+            return value.unpack()
     return value.unpack()
 
 
