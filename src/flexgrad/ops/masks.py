@@ -12,7 +12,7 @@ from .._torch import attention_is_asking, tree_leaves, tree_map_only
 from ..tensor import Bits, Ints, plain, rule
 from ..tensor.ints import needs_gradient
 from .integers import operand_for
-from .logic import assign
+from .logic import assign, deliver
 from .neighbours import rise
 
 # Each function's mask arguments, by position and by name.
@@ -122,8 +122,7 @@ def _where(
 ) -> Any:
     if not isinstance(condition, Bits) or input is None:
         return NotImplemented
-    result = _select("where", condition, input, other)
-    return result if out is None else assign(out, lambda _: result)
+    return deliver(_select("where", condition, input, other), out)
 
 
 @rule(Tensor.where, on=Bits)
