@@ -157,3 +157,28 @@ def test_a_dropped_optimizer_stops_updating():
     lean(torch.randn(8, 70)).sum().backward()
     assert torch.equal(lean[3].weight, model[3].weight)
     assert lean[3].weight.grad is not None
+
+
+@pytest.mark.parametrize("first, second", [(0, 3), (3, 0)])
+def test_a_weight_as_the_input_of_another(first, second):
+    def forward(model, x):
+        return x @ F.linear(model[first].weight, model[second].weight)
+
+    ordinary, lean = twins()
+    train(*ordinary, forward)
+    train(*lean, forward)
+    assert_same(ordinary, lean)
+
+
+def test_an_input_that_a_hook_of_its_own_updates():
+    def negate(x):
+        x.detach().neg_()
+
+    def forward(model, x):
+        x.requires_grad_().register_post_accumulate_grad_hook(negate)
+        return model(x)
+
+    ordinary, lean = twins()
+    train(*ordinary, forward)
+    train(*lean, forward)
+    assert_same(ordinary, lean)

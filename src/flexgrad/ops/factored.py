@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import _torch, kernels
 from ..tensor import Packed
+from ..tensor.operators import copy_storage
 
 
 class FactorSink(ABC):
@@ -34,6 +35,10 @@ class FactorSink(ABC):
             handles.append(
                 accumulator.register_prehook(partial(self._finish, accumulator.variable, handles))
             )
+        if isinstance(right, Packed):  # it may be a weight too, whose update comes first
+            right = right._from_rows(copy_storage(right._rows()), right.shape, right.dtype)
+        elif _torch.post_accumulate_hooks(_torch.view_base(right)):
+            right = right.clone()
         self._factors.append((left, right))
 
     def _finish(self, weight: Packed, handles: list[Any], grads: tuple[Tensor | None]) -> None:
