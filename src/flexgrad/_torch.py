@@ -122,7 +122,7 @@ def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
 def attention_is_asking() -> bool:
     """Whether the calling rule was reached from the check that attention modules make of masks."""
     frame = sys._getframe(2)
-    while frame.f_back and frame.f_code.co_name in ("apply_rules", "__torch_function__"):
+    while frame.f_back and frame.f_code.co_name in ("apply_rules", "_route", "__torch_function__"):
         frame = frame.f_back
     return frame.f_code in (F._canonical_mask.__code__, F._none_or_dtype.__code__)
 
@@ -395,6 +395,10 @@ def leave_compiled_graph(reason: str) -> None:
     """`graph_break`, for code that dynamo runs on fake tensors and does not follow."""
     if compiler_is_running():
         raise torch._dynamo.exc.Unsupported(reason)
+
+
+def dynamo_is_running_a_node() -> bool:
+    return compiler_is_running() and torch._dynamo.utils.get_current_node() is not None
 
 
 def forget_compiled_code() -> None:

@@ -185,7 +185,7 @@ PROGRAMS = {
         lambda n: (floats(n, 5, 4, 4), signs(3, 5, 3, 3)),
     ),
     "writes": (
-        lambda a, b, i: (a.bitwise_xor_(b).sum(-1), i.add_(1) * 1.0),
+        lambda a, b, i: ((~a).bitwise_xor_(b), (i * 2).add_(1), b.raw.bitwise_xor_(a.raw)),
         lambda n: (bits(n, 9).detach(), bits(n, 9).detach(), ints(n).detach()),
     ),
 }
@@ -210,6 +210,19 @@ def test_batches_that_are_slices_of_one_data_set(backend):
     for start in (4, 0, 8, 12):
         batch = [data[start : start + 4] for data in (words, ids, rows.detach())]
         assert_close(fast(*batch), slices(*batch))
+
+
+@pytest.mark.parametrize(
+    ("write", "make"),
+    [(torch.Tensor.bitwise_not_, bits), (torch.Tensor.neg_, ints)],
+    ids=["Bits", "Ints"],
+)
+def test_a_write_to_an_input_reaches_its_views(write, make):
+    def program(whole, part):
+        write(whole)
+        return part * 1.0
+
+    check(program, lambda n: (whole := make(n, 9).detach(), whole[1:]), fullgraph=False)
 
 
 def test_bits_mask_an_attention_module():

@@ -160,6 +160,21 @@ def test_a_custom_function_trains_raw_storage():
     assert_close(per_sample(STEPS, batch), batch)
 
 
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_bits_mask_an_attention_module(need_weights):
+    attention, x = nn.MultiheadAttention(4, 2), torch.randn(3, 4)
+    mask = torch.ones(3, 3).triu(1).bool()
+    packed = fg.pack(mask)
+
+    def loss(x, mask):
+        return attention(x, x, x, attn_mask=mask, need_weights=need_weights)[0].sum()
+
+    assert_close(grad(lambda x: loss(x, packed))(x), grad(loss)(x, mask))
+    assert_close(grad(lambda x: loss(x, fg.pack(mask)))(x), grad(loss)(x, mask))
+    with pytest.raises(RuntimeError, match="hides the type"):
+        grad(loss)(x, packed)
+
+
 def test_second_derivatives():
     def loss(x):
         return ((fg.sign(x) * x).sum() + TABLE[fg.cast(x.sigmoid() * 8, torch.long)].sum()) ** 2

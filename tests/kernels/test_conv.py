@@ -83,7 +83,7 @@ def test_the_operators_and_their_fakes_agree():
         (ops.conv2d_input_grad, (grad, weight, 0, numbers, False)),
         (ops.conv2d_weight_grad, (grad, x, -1, numbers)),
     ]:
-        torch.library.opcheck(op, args, test_utils=("test_schema", "test_faketensor"))
+        torch.library.opcheck(op, args)
 
 
 @pytest.mark.parametrize(

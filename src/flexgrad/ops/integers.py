@@ -125,6 +125,7 @@ def _exact_operator(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         (args, kwargs),
     )
     if isinstance(target, Ints):
+        target._before_write()
         _refuse_float_update(f"{name}_", target, raw_args[1:])
     result = call_on_integers(name, op, raw_args, raw_kwargs, in_place)
     if in_place or name in _QUESTIONS:
@@ -211,6 +212,7 @@ def _write_raw(func: Callable[..., Any], name: str, target: Ints, args: Any, kwa
             f"`{name}` has no gradient in place on Ints. Use the out-of-place op, or "
             "`torch.no_grad()`."
         )
+    target._before_write()
     raw_args, raw_kwargs = raw_of((args, kwargs))
     if name.startswith(("_foreach_", "_fused_", "addc", "lerp")):
         _refuse_float_update(name, target, raw_args[1:])

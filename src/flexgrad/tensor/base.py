@@ -239,7 +239,10 @@ class FlexTensor(Tensor):
         cls, dtype, settings, offset = context
         if "_owner" in inner:
             return inner["_owner"]._view(Window(tuple(shape), tuple(strides), offset))
-        return cls._over(tuple(inner[name] for name in cls.stored), shape, dtype, settings)
+        storage = tuple(inner[name] for name in cls.stored)
+        if _torch.is_symbolic(storage[0]):
+            storage[0].is_graph_input = True
+        return cls._over(storage, shape, dtype, settings)
 
     def __coerce_tangent_metadata__(self) -> Tensor:
         """Tell `torch.compile` that this output's gradient will be a plain tensor."""
@@ -335,6 +338,12 @@ class FlexTensor(Tensor):
                 target.copy_(source)
             else:
                 target.set_(source.to(target, copy=True))  # type: ignore[call-overload]
+
+    def _before_write(self) -> None:
+        """The compiler cannot tell which other inputs of a graph share this one's storage."""
+        raw = self._root()._storage()[0]
+        if hasattr(raw, "is_graph_input") and _torch.dynamo_is_running_a_node():
+            _torch.leave_compiled_graph(f"A write to a {self._describe()} that is a graph input.")
 
     def _check_exact(self, op_name: str) -> None:
         """Raise if an op with no rule would compute on other values than the stored ones."""

@@ -151,6 +151,7 @@ def _to_empty(input: FlexTensor, **options: Any) -> Any:
 
 def store(target: FlexTensor, values: Tensor) -> None:
     """Write values of the target's shape to its storage, or raise and change nothing."""
+    target._before_write()
     window = Window.of(target)
     if window.repeats_entries:
         raise RuntimeError(
@@ -224,6 +225,7 @@ def _copy_same_storage(target: Tensor, source: Tensor, non_blocking: bool = Fals
         )
     ):
         return NotImplemented
+    target._before_write()
     target._overwrite(source)
     return target
 

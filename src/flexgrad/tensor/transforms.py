@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import _torch
 from .base import FlexTensor
 from .functions import READ_NO_VALUES, lower
-from .registry import UNDER_TRANSFORMS, has_function_rule, rule
+from .registry import EVERY_FUNCTION, UNDER_TRANSFORMS, apply_rules, has_function_rule, rule
 from .unwrapped import call_unwrapped
 
 # One call serves a whole batch of these. Other steps run once for each sample of a `vmap`.
@@ -22,6 +22,8 @@ _ELEMENTWISE = ("sign", "floats", "pack", "cast", "unpack", "Packed.bits", "Pack
 # Their rules only save time. The ATen rules give the same results, and torch can batch those.
 _PRODUCTS = ("linear", "matmul", "__matmul__", "linalg_matmul", "mm", "bmm", "conv2d")
 _ON_THE_GRAPH = ("grad", "backward", "detach", "requires_grad_", "__repr__")
+# Each type has its own answers, which no wrapper changes.
+_QUESTIONS = (Tensor.dtype.__get__, Tensor.is_floating_point, torch.is_floating_point)  # type: ignore[attr-defined]
 _IN_PLACE_OPERATORS = "setitem iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor"
 _NOT_COMPILED = "A `torch.func` transform that makes flex tensors runs outside the compiled graph."
 
@@ -70,9 +72,13 @@ def _route(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     name = getattr(func, "__name__", str(func))
     if str(getattr(func, "__module__", "")).startswith("flexgrad.") or name == "unpack":
         return as_one_step(func, args, kwargs, name if name == "unpack" else func.__qualname__)
+    if func in _QUESTIONS and (inner := flex_inside(args[0])) is not None:
+        return apply_rules(func, EVERY_FUNCTION, (type(inner),), (inner,), {})
     operands = [leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     if not _needs_its_rule(func, name, operands):
         return _torch.tree_map_only(Tensor, revealed, lower(func, *args, **kwargs))
+    if func is Tensor.masked_fill_:  # as attention does with its mask
+        return args[0].copy_(args[0].clone().masked_fill(*args[1:], **kwargs))
     if _writes(name, kwargs):
         raise RuntimeError(
             f"`{name}` cannot work in place with flex tensors under `torch.func`. "
