@@ -167,3 +167,20 @@ def test_narrow_floats_take_views_writes_and_checkpoints():
     loaded = torch.load(io.BytesIO(file.getvalue()))
     assert loaded.raw.dtype == torch.float8_e4m3fn and loaded.tolist() == [[0.5, 2], [0.5, 4]]
     assert (loaded @ torch.ones(2)).tolist() == [2.5, 4.5] and "0.5" in repr(loaded)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@given(value=st.integers(-(2**63), 2**64 - 1) | st.sampled_from([0, 2**60 + 1, 2**60 - 1]))
+def test_large_integers_round_to_their_neighbouring_floats(dtype, value):
+    x = torch.tensor(value, dtype=torch.uint64 if value >= 2**63 else torch.int64)
+    low, high = (fg.cast(x, dtype, rounding=rounding) for rounding in ("floor", "ceil"))
+    assert low.item() <= value <= high.item()
+    assert high == (low if value in (low.item(), high.item()) else low.nextafter(high))
+    assert fg.cast(x, dtype, rounding="stochastic") in (low, high)
+
+
+def test_a_list_of_tensors_keeps_its_gradients_and_exact_values():
+    a = torch.tensor(1.5, requires_grad=True)
+    (fg.cast([[a, 2.0], [3 * a, a]], torch.long).sum() + fg.argmax([a, 1.5])).backward()
+    assert a.grad == 5 - 0.25
+    assert fg.ints([fg.ints(2**60 + 1), 3]).tolist() == [2**60 + 1, 3]

@@ -16,7 +16,7 @@ from ..tensor.ints import needs_gradient
 from ..tensor.operators import TO_COPY
 from ..tensor.ranges import INTEGER_DTYPES, outlier
 from .integers import as_ints, raw_of, spellings
-from .rounding import ROUNDINGS, to_grid, to_whole
+from .rounding import ROUNDINGS, to_double, to_grid, to_whole
 
 _METHODS = "float double half bfloat16 cfloat cdouble chalf bool byte char short int long"
 
@@ -46,7 +46,7 @@ def cast(
     result: Tensor
     if dtype.is_floating_point:
         if rounding is not None and dtype != values.dtype:
-            exact = values if values.is_floating_point() else values.double()
+            exact = values if values.is_floating_point() else to_double(values, rounding, generator)
             values = to_grid(exact, dtype, rounding, generator)
         result = values.to(dtype, copy=True)
         if dtype.itemsize < 4 and dtype != grad_dtype:

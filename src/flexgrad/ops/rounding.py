@@ -19,6 +19,19 @@ def to_whole(x: Tensor, rounding: str, generator: torch.Generator | None) -> Ten
     return below + (chance < x - below)
 
 
+def to_double(integers: Tensor, rounding: str, generator: torch.Generator | None) -> Tensor:
+    """Round integers to float64, which skips some of them beyond 2**53."""
+    nearest = integers.double()
+    if integers.element_size() < 8:
+        return nearest
+    low = integers.view(torch.int64) & 0xFFF
+    high = (integers.view(torch.int64) - low).view(integers.dtype).double()  # 52 bits: exact
+    error = (high - nearest) + low
+    beyond = torch.nextafter(nearest, torch.full_like(nearest, torch.inf).copysign(error))
+    gap = (beyond - nearest).abs()
+    return nearest + to_whole(error / gap, rounding, generator) * gap
+
+
 def _step_at_one(dtype: torch.dtype) -> float:
     # `finfo` gives half of this for float8_e5m2fnuz.
     return 0.25 if dtype == torch.float8_e5m2fnuz else torch.finfo(dtype).eps

@@ -16,12 +16,21 @@ def as_tensor(name: str, value: Any, device: torch.device | None = None) -> Tens
     ):
         value = value.copy()  # torch cannot share such memory
     try:
+        if isinstance(value, (list, tuple)) and _holds_more_than_values(value):
+            return torch.stack([as_tensor(name, entry, device) for entry in value])
         return torch.as_tensor(value, device=device)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(
             f"`{name}` must be a tensor, an array or a list of numbers, but this "
             f"{type(value).__name__} is not: {error}"
         ) from None
+
+
+def _holds_more_than_values(value: Any) -> bool:
+    """Whether `torch.as_tensor` would drop a gradient here, or read a flex tensor as floats."""
+    if isinstance(value, (list, tuple)):
+        return any(map(_holds_more_than_values, value))
+    return isinstance(value, Tensor) and (value.requires_grad or type(value) is not Tensor)
 
 
 def exact_tensor(value: Any) -> Tensor:
@@ -40,6 +49,8 @@ def gradient_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def normalize_dim(dim: int, ndim: int) -> int:
+    if dim is None:
+        raise TypeError("`dim` must be an integer, not None. For all dims, flatten the tensor.")
     span = max(ndim, 1)
     if not -span <= dim < span:
         raise IndexError(f"`dim` must be between {-span} and {span - 1}, but is {dim}.")
