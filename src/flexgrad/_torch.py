@@ -21,7 +21,14 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 can_assign_data = torch._has_compatible_shallow_copy_type
 format_values = torch._tensor_str._tensor_str
 function_mode_is_active = torch._C._is_torch_function_mode_enabled
+pad_sequence = torch._C._nn.pad_sequence
+transform_is_active = torch._C._are_functorch_transforms_active
 without_function_rules = torch._C.DisableTorchFunctionSubclass
+
+
+def called_by_tensor_split() -> bool:
+    """For `__int__`: `Tensor.split` takes `int` of its size before any override sees the call."""
+    return sys._getframe(2).f_code is Tensor.split.__code__
 
 
 def make_wrapper(

@@ -289,3 +289,32 @@ def test_bits_shift_by_a_learned_amount(shift, counts, pack):
     difference = shift(bits, fixed + 1).unpack() - shift(bits, fixed - 1).unpack()
     torch.testing.assert_close(k.grad, (difference * upstream / 2).sum_to_size(k.shape))
     torch.testing.assert_close(bits.grad, *torch.autograd.grad(shift(bits, fixed), bits, upstream))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, s: x.split(s)[0],
+        lambda x, s: torch.split(x, s)[0],
+        lambda x, s: fg.ints(x.long()).split(s)[0],
+        lambda x, s: torch.ops.aten.select(x, 0, s),
+        lambda x, s: torch.ops.aten.slice(x, 0, s),
+        lambda x, s: torch.linspace(s, 5, 3),
+        lambda x, s: x[fg.ints(s)],
+    ],
+)
+def test_no_hidden_conversion_drops_the_gradient(call):
+    s = learned(2)
+    with pytest.raises(RuntimeError, match="detach"):
+        call(SQUARES, s)
+    assert call(SQUARES, s.detach()).tolist() == call(SQUARES, torch.tensor(2)).tolist()
+    assert int(s) == 2
+
+
+@pytest.mark.parametrize("ids", [[0, 2], [[0, 2, 2, 3]] * 3])
+def test_max_norm_rescales_the_neighbours_too(ids):
+    weight = torch.tensor([[0.1, 0.2], [30, 40], [5, 0], [0, -9]])
+    wanted = slopes(weight.renorm(2, 0, 1.0), 0).sum(1)[torch.tensor(ids)]
+    index = learned(ids)
+    F.embedding(index, weight, max_norm=1.0).sum().backward()
+    torch.testing.assert_close(index.grad, wanted)

@@ -34,8 +34,6 @@ def _entries(index: Any, device: torch.device) -> list[Any]:
 
 
 def _as_entry(entry: Any, device: torch.device) -> Any:
-    if isinstance(entry, (list, tuple)) and any(isinstance(e, Ints) for e in tree_leaves(entry)):
-        return torch.stack([as_tensor("index", _as_entry(e, device), device) for e in entry])
     if isinstance(entry, (list, tuple, range, np.ndarray, bool)):
         tensor = as_tensor("index", entry, device)
         return tensor if tensor.numel() or tensor.dtype == torch.bool else tensor.long()
@@ -170,7 +168,20 @@ def _embedding(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         rows = func(*pair, *args[2:], **kwargs)
     else:
         rows = _integer_rows(func, weight, positions, args[2:], kwargs)
-    return look_up(along(weight, 0, ids.dim()), weight, ids, result=rows)
+    lookup = along(weight, 0, ids.dim())
+    if kwargs.get("max_norm") is not None:
+        lookup = _renormed(lookup, kwargs["max_norm"], kwargs["norm_type"])
+    return look_up(lookup, weight, ids, result=rows)
+
+
+def _renormed(lookup: Lookup, max_norm: float, norm_type: float) -> Lookup:
+    """Torch rescales only the rows that it reads, so their neighbours may still be too long."""
+
+    def read(weight: Tensor, ids: Tensor) -> Tensor:
+        rows = lookup.read(weight, ids)
+        return rows.reshape(-1, rows.shape[-1]).renorm(norm_type, 0, max_norm).view(rows.shape)
+
+    return Lookup(read, lookup.sizes, lookup.spanned)
 
 
 def _integer_rows(

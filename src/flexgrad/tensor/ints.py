@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch import called_by_tensor_split
 from .arguments import as_tensor, gradient_dtype
 from .base import FlexTensor
 from .deferred import first_fault
@@ -17,6 +18,12 @@ from .entry import entry_point
 from .operators import TO_COPY
 from .ranges import INTEGER_DTYPES, extremes, inexact, outlier, saturate
 from .registry import rule
+
+_NO_PYTHON_INTEGER = (
+    "These Ints need a gradient, which a slice bound, a size or any other Python integer would "
+    "lose. For `x[s : s + n]` use `torch.narrow(x, 0, s, n)`, for `x.roll(s)` use `x.roll((s,))`, "
+    "and for `x.select(0, s)` use `x[s]`; or pass `s.detach()`."
+)
 
 
 class Ints(Dense):
@@ -61,6 +68,16 @@ class Ints(Dense):
     def is_floating_point(self) -> bool:
         return False
 
+    def __index__(self) -> int:
+        if needs_gradient(self):
+            raise RuntimeError(_NO_PYTHON_INTEGER)
+        return self.raw.__index__()
+
+    def __int__(self) -> int:
+        if needs_gradient(self) and called_by_tensor_split():
+            raise RuntimeError(_NO_PYTHON_INTEGER)
+        return int(self.raw)
+
     def _storable(self, values: Tensor) -> Tensor:
         values = stored_values(values)
         if values.is_complex():
@@ -98,9 +115,14 @@ class Ints(Dense):
 @entry_point
 def ints(data: Any, *, requires_grad: bool = False) -> Ints:
     """Wrap an integer tensor, without a copy, so that it can take a gradient."""
-    if isinstance(data, Ints):
-        data = data.raw
     raw = as_tensor("data", data)
+    if isinstance(raw, Ints):
+        if needs_gradient(raw):
+            raise RuntimeError(
+                "`data` already is Ints that need a gradient, which a new leaf would lose. Use it "
+                "as it is, or pass `data.detach()`."
+            )
+        raw = raw.raw
     if raw.numel() == 0 and isinstance(data, (list, tuple)):
         raw = raw.long()
     if raw.dtype not in INTEGER_DTYPES:
@@ -127,14 +149,3 @@ def needs_gradient(value: Any) -> bool:
 )
 def _ask_the_integers(func: Callable[..., Any], input: Ints, *args: Any, **kwargs: Any) -> Any:
     return func(input.raw, *args, **kwargs)
-
-
-@rule(Tensor.__index__, on=Ints)
-def _as_python_index(tensor: Ints) -> int:
-    if needs_gradient(tensor):
-        raise RuntimeError(
-            "These Ints need a gradient, which a slice bound, a size or any other Python integer "
-            "would lose. For `x[s : s + n]` use `torch.narrow(x, 0, s, n)`, for `x.roll(s)` use "
-            "`x.roll((s,))`, and for `x.select(0, s)` use `x[s]`; or pass `s.detach()`."
-        )
-    return tensor.raw.__index__()
