@@ -289,3 +289,33 @@ def test_autocast_leaves_integers_alone():
     i = learned([[BIG, 1], [2, 3]])
     with torch.autocast("cpu"):
         assert torch.cat([i, i]).trace().item() == BIG + 3
+
+
+def test_division_by_zero_is_also_the_error_that_torch_raises():
+    with pytest.raises(RuntimeError, match="divisor"):
+        learned([1]) // 0
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+def test_a_scalar_that_does_not_fit_counts_by_its_value(dtype):
+    i, large = learned([44], dtype), torch.tensor(256)
+    assert (i << 256).item() == (i << large).item() == (i**256).item() == (i**large).item() == 0
+    assert torch.fmin(i, large).item() == torch.fmax(i, -large).item() == 44
+    assert not torch.isin(i, 300)
+
+
+def test_the_largest_integers_test_for_equality():
+    i = learned([2**64 - 1], torch.uint64)
+    assert i.not_equal(0) and 2**64 - 1 in i
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_first": True, "padding_side": "left"}])
+def test_pad_sequence_is_exact(options):
+    def pad(sequences):
+        return torch.nn.utils.rnn.pad_sequence(sequences, padding_value=-100, **options)
+
+    a, b = learned([[BIG, 2], [3, 4]]), torch.tensor([[5, 6]])
+    padded = pad([a, b])
+    assert torch.equal(padded.raw, pad([a.raw, b]))
+    (padded * padded.raw.float()).sum().backward()
+    assert torch.equal(a.grad, a.raw.float())

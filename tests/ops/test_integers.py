@@ -18,8 +18,8 @@ FULL = os.environ.get("FLEXGRAD_FULL_SWEEP") == "1"
 WITH_INDICES = ("index", "scatter", "gather", "take", "put", "embedding", "loss", "cross_entropy")
 # Uninitialised memory, CUDA only, and random in the dtype of the gradient.
 INCOMPARABLE = ("empty", "new_empty", "jiterator", "randint_like")
-# On integers torch truncates their factors, bounds or means, which floats keep.
-TRUNCATING = ("add", "baddbmm", "hardtanh", "avg_pool", "local_response_norm")
+# On integers torch truncates their factors, terms, bounds or means, which floats keep.
+TRUNCATING = ("add", "scatter", "baddbmm", "hardtanh", "avg_pool", "local_response_norm")
 # These write what Ints cannot hold or change their shape, and must say so.
 REFUSED = ("geometric", "resize_", "resize_as_", "scatter")
 # Python code that takes `.dtype` for the storage's.

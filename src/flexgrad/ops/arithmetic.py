@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._torch import native_pad, tree_leaves, tree_map_only
+from .._torch import native_pad, pad_sequence, tree_leaves, tree_map_only
 from ..tensor import Ints, Packed, rule, straight_through
 from ..tensor.arguments import exact_tensor
 from ..tensor.deferred import first_fault
@@ -28,6 +28,10 @@ from .widening import call_on_integers
 Op = Callable[..., Any]
 
 
+class IntegerDivisionError(ZeroDivisionError, RuntimeError):
+    """Python raises the one for a division by zero, and torch the other."""
+
+
 def _is_integer(value: Any) -> bool:
     return value.dtype in INTEGER_DTYPES if isinstance(value, Tensor) else isinstance(value, int)
 
@@ -40,7 +44,7 @@ def _dividing(name: str, op: Op) -> Op:
         divisor = exact_tensor(b).to(dtype)
         a = a if isinstance(a, Tensor) else torch.tensor(a, dtype=dtype, device=b.device)
         if first_fault(divisor, divisor == 0, "Integer division by zero.") is not None:
-            raise ZeroDivisionError(f"Integer division by zero: the divisor of `{name}` holds 0.")
+            raise IntegerDivisionError(f"Division by zero: the divisor of `{name}` holds 0.")
         if name in ("floor_divide", "remainder") or not divisor.is_signed():
             return op(a, divisor)
         # The processor traps on the least integer over -1, and torch guards only the two above.
@@ -229,6 +233,21 @@ def _pad(input: Ints, pad: Any, mode: str = "constant", value: Any = None) -> Te
         return torch.constant_pad_nd(input, pad, number)
     places = torch.arange(input.numel(), device=input.device).view(input.shape)
     return input.take(F.pad(places, pad, mode, value))
+
+
+@rule(pad_sequence, on=Ints)
+def _pad_sequence(
+    sequences: Any, batch_first: bool = False, padding_value: Any = 0, padding_side: Any = "right"
+) -> Any:
+    """Torch would copy into floats. This pads the places instead, with 0 for the padding."""
+    values = torch.cat([sequence.reshape(-1) for sequence in sequences])
+    if not isinstance(values, Ints):
+        return NotImplemented
+    places = torch.arange(1, len(values) + 1, device=values.device)
+    parts = places.split([sequence.numel() for sequence in sequences])
+    parts = [part.view(sequence.shape) for part, sequence in zip(parts, sequences, strict=True)]
+    padded = pad_sequence(parts, batch_first, 0, padding_side)
+    return F.pad(values, (1, 0), value=padding_value).take(padded)
 
 
 @rule(torch.nn.init.constant_, on=Ints)

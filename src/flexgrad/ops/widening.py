@@ -11,21 +11,21 @@ from ..tensor.ranges import BARE_DTYPES, INTEGER_DTYPES, outlier, surely_fits
 
 # Torch wraps a scalar to the tensor's dtype first, so that a uint8 100 is not less than 300.
 _BY_VALUE = """
-    eq ne __eq__ __ne__ not_equal __contains__ lt le gt ge greater greater_equal less less_equal
-    clamp clamp_min clamp_max maximum minimum floor_divide remainder trunc_divide fmod
-    bitwise_right_shift
+    lt le gt ge greater greater_equal less less_equal clamp clamp_min clamp_max maximum minimum
+    fmax fmin floor_divide remainder trunc_divide fmod pow bitwise_right_shift
 """
-# With those, these are the ops whose result depends on whether the top bit is a sign.
+_BY_VALUE_OF_ANY_SIGN = "eq ne __eq__ __ne__ not_equal __contains__ isin bitwise_left_shift"
+# With `_BY_VALUE`, these are the ops whose result depends on whether the top bit is a sign.
 _BY_ORDER = """
-    isclose allclose signbit abs sign sgn relu fmax fmin amax amin aminmax max min argmax argmin
+    isclose allclose signbit abs sign sgn relu div amax amin aminmax max min argmax argmin
     sort argsort topk kthvalue median nanmedian mode cummax cummin searchsorted bucketize gcd lcm
 """
 _ALWAYS_INT64 = """
     sum nansum cumsum trace prod cumprod argmax argmin argsort argwhere nonzero nonzero_static
     count_nonzero searchsorted bucketize
 """
-_TAKE_SCALARS_BY_VALUE = frozenset(_BY_VALUE.split())
-_SIGNED = frozenset(f"{_BY_VALUE} {_BY_ORDER}".split()) - {"eq", "ne", "__eq__", "__ne__"}
+_TAKE_SCALARS_BY_VALUE = frozenset(f"{_BY_VALUE} {_BY_VALUE_OF_ANY_SIGN}".split())
+_SIGNED = frozenset(f"{_BY_VALUE} {_BY_ORDER}".split())
 _STAY_WIDE = frozenset(_ALWAYS_INT64.split())
 
 
@@ -62,7 +62,6 @@ def call_on_integers(
         return func(*args, **kwargs)
     signed = (
         name in _SIGNED
-        or name in ("div", "pow")
         or any(tensor.is_floating_point() for tensor in tensors)
         or any(isinstance(leaf, float) for leaf in leaves)
     )
