@@ -22,7 +22,6 @@ can_assign_data = torch._has_compatible_shallow_copy_type
 format_values = torch._tensor_str._tensor_str
 function_mode_is_active = torch._C._is_torch_function_mode_enabled
 pad_sequence = torch._C._nn.pad_sequence
-transform_is_active = torch._C._are_functorch_transforms_active
 without_function_rules = torch._C.DisableTorchFunctionSubclass
 
 
