@@ -125,3 +125,37 @@ def test_einops():
     fg.trace(model, X).prune(0.5)
     assert model.h == 2
     assert_close(model(X), masked(original, model)(X))
+
+
+SHARING = {
+    "ratio": lambda m, t: t.repeat_interleave(m.heads // m.shared, 1),
+    "attribute": lambda m, t: t.repeat_interleave(m.each, 1),
+    "enable_gqa": lambda m, t: t,
+}
+
+
+@pytest.mark.parametrize("sharing", SHARING)
+@pytest.mark.parametrize("layer, remove", [("q", [2, 3, 12, 13]), ("k", [0, 1])])
+def test_heads_that_are_merged_by_a_product_of_attributes(sharing, layer, remove):
+    def forward(m, x, cache, mask):
+        batch, length, _ = x.shape
+        q = m.q(x).view(batch, length, m.heads, m.width).transpose(1, 2)
+        k, v = (f(x).view(batch, length, m.shared, m.width).transpose(1, 2) for f in (m.k, m.v))
+        cache.append((k, v))
+        k, v = (SHARING[sharing](m, torch.cat(parts, 2)) for parts in zip(*cache, strict=True))
+        y = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=sharing == "enable_gqa")
+        return m.out(y.transpose(1, 2).reshape(batch, length, m.heads * m.width))
+
+    def decode(model):
+        cache, mask = [], torch.arange(4) != 1
+        model(X[:, :3], cache, mask[None, :3])
+        return model(X[:, 3:], cache, mask[None])
+
+    layers = {name: nn.Linear(16, n) for name, n in {"q": 16, "k": 4, "v": 4, "out": 16}.items()}
+    model = scrambled(Net(forward, **layers, heads=8, shared=2, each=4, width=2))
+    graph, original = fg.trace(model, X, [], None), copy.deepcopy(model)
+    graph.shrink(layer, remove)
+    assert (model.heads, model.shared) == ((6, 2) if layer == "q" else (4, 1))
+    assert_close(before := decode(model), decode(masked(original, model)))
+    graph.grow(layer, len(remove))
+    assert_close(decode(model), before)

@@ -117,8 +117,10 @@ def solve(
         for equation, (a, b) in twins:
             tie(a, b, equation.why)
         if not twins:
+            # Pinning a head's width may mend `heads * width`, so the smallest go first.
+            fewest = min(len(involved) for _, (involved, _) in broken)
             for equation, (involved, _) in broken:
-                for atom in involved:
+                for atom in involved if len(involved) == fewest else ():
                     pin(atom, equation.why)
 
 
