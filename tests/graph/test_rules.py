@@ -77,6 +77,7 @@ FOLLOWED = {
     "negative slice": lambda x: torch.cat([x[..., -2:], x[..., :-2].sin()], -1),
     "narrow": lambda x: torch.cat([x.narrow(2, 2, x.shape[2] - 2), x[..., :2]], 2),
     "shuffle": shuffled,
+    "channel_shuffle": lambda x: F.channel_shuffle(x.mT, 3).mT,
     "heads": heads,
     "einsum": einsum_heads,
     "repeat": lambda x: x.repeat(1, 2, 2),

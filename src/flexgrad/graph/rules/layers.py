@@ -125,6 +125,13 @@ def pixel_unshuffle(op: Op, input: Value, downscale_factor: int) -> tuple[Dim, .
     return (*input.dims[:-3], channels, *_spatial(op, input, 2))
 
 
+@on("channel_shuffle native_channel_shuffle")
+def channel_shuffle(op: Op, input: Value, groups: int) -> tuple[Dim, ...]:
+    count, share = op.fixed(groups), Atom(input.shape[1] // groups, origin=op.label)
+    op.tie(input.dims[1], op.product(count, share))
+    return (input.dims[0], op.product(share, count), *input.dims[2:])
+
+
 @on("prelu")
 def prelu(op: Op, input: Value, weight: Value) -> tuple[Dim, ...]:
     if weight.shape in ((), (1,)):
