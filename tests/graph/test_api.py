@@ -355,3 +355,27 @@ def test_an_edit_that_fails_its_check_is_undone(op):
     adam.step()
     graph.grow(model[0], 1, optimizer=adam)
     assert model[3].in_features == 9
+
+
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.ConvTranspose1d])
+def test_a_consumer_under_a_weight_norm_grows(kind):
+    last = nn.utils.parametrizations.weight_norm(kind(4, 2, 3))
+    model = scrambled(nn.Sequential(nn.Conv1d(3, 4, 1), nn.Tanh(), last))
+    x = torch.randn(2, 3, 5, dtype=torch.float64)
+    before = model(x)
+    with silent():
+        fg.trace(model, x).grow(model[0], 2)
+    assert_close(model(x), before)
+    sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+    step(model, sgd, x)
+    step(model, sgd, x)
+    assert model[0].weight.grad[4:].all()
+
+
+def test_growth_that_gives_nan_is_undone():
+    def forward(m, x):
+        return m.a(x) @ (m.w / m.w.norm(dim=1, keepdim=True))
+
+    model = Net(forward, a=nn.Linear(3, 4), w=nn.Parameter(torch.randn(4, 2)))
+    with unchanged(model), pytest.raises(ValueError, match="NaN"):
+        fg.trace(model, torch.randn(2, 3)).grow(model.a, 1)

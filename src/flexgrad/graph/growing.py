@@ -53,6 +53,7 @@ class Growth:
             found = [
                 (s, axis) for s, axis in found if s.dims[axis] is read.dim or read.dim not in s.dims
             ]
+            found = [(slot.gains.get(axis, slot), axis) for slot, axis in found]
             self.outgoing.update(dict.fromkeys(found, read.binary))
             if not found:
                 self.mixers.append(read.op)
@@ -83,8 +84,15 @@ class Growth:
                 values = self._values(slot, edit, transaction.contents(slot.tensor))
             transaction.edit(slot.tensor, edit.filled(values))
         sizes = {self.atom: self.atom.size + self.count}
-        after = structure.commit(transaction, sizes, optimizer, also, values=True)
-        return self._notes(_change(before, after, survivors))
+        changes: list[float] = []
+        structure.commit(
+            transaction,
+            sizes,
+            optimizer,
+            also,
+            judge=lambda after: changes.append(_change(before, after, survivors)),
+        )
+        return self._notes(*changes)
 
     def _values(self, slot: Slot, edit: Edit, contents: Tensor) -> Tensor | float:
         binary = self.outgoing.get((slot, edit.dim))
@@ -140,7 +148,7 @@ class Growth:
 
 
 def _change(before: list[Tensor], after: list[Tensor], survivors: list[list[Tensor]]) -> float:
-    """The largest change of an old output, or zero if rounding explains it."""
+    """The largest change of an old output, or zero if rounding explains it. Raises for NaN."""
     largest = 0.0
     for old, new, indices in zip(before, after, survivors, strict=False):
         old, new = plain(old), plain(new)
@@ -148,6 +156,12 @@ def _change(before: list[Tensor], after: list[Tensor], survivors: list[list[Tens
             if len(index) == old.shape[axis] < new.shape[axis] > index.max():
                 new = new.index_select(axis, index.to(new.device))
         if old.is_floating_point() and old.shape == new.shape and old.numel() and not old.is_meta:
+            if (old.isfinite() & (new.isnan() | (new == math.inf))).any():
+                raise ValueError(
+                    "Nothing was edited, because the new units make the example's outputs NaN or "
+                    "infinite. Their outgoing weights are zero: if the model divides by those, add "
+                    "a small number to the divisor."
+                )
             change = float((new - old).nan_to_num(0).abs().max())
             scale = float(old.nan_to_num(0, 0, 0).abs().max())
             if change > scale * torch.finfo(old.dtype).eps ** 0.5:

@@ -27,6 +27,8 @@ class Slot:
     reached: bool = False
     # In a grouped convolution's weight, dim 1 is one group's share of these channels.
     grouped: Dim | None = None
+    # Under a weight norm, a slice along this axis cannot be zero, but its gain can.
+    gains: dict[int, Slot] = field(default_factory=dict)
 
     @property
     def tensor(self) -> torch.Tensor:

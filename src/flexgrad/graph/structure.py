@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -164,10 +164,12 @@ class Structure:
         sizes: Mapping[Atom, int],
         optimizer: Any,
         also: Any,
-        values: bool = False,
-    ) -> list[Tensor]:
-        """Apply the staged edits, after which atoms have `sizes`. Returns the example's outputs."""
-        outputs: list[Tensor] = []
+        judge: Callable[[list[Tensor]], None] | None = None,
+    ) -> None:
+        """Apply the staged edits, after which atoms have `sizes`.
+
+        `judge` gets the example's new outputs, and undoes the edits if it raises.
+        """
         with self.resized(sizes):
             for layer in {layer: 0 for slot, _ in self.touched(sizes) for layer in slot.layers}:
                 transaction.refresh(layer)
@@ -176,14 +178,13 @@ class Structure:
                 optimizer=optimizer,
                 also=also,
                 root=self.model,
-                check=lambda: outputs.extend(self.run(values)),
+                check=lambda: judge(self.run(values=True)) if judge else self.run(values=False),
             )
         _assign(sizes)
         self._state = self._snapshot()
         attributes.warn_of_invalid(
             {id(a.owner): a.owner for a in self.sizes if a.owner is not a.module}.values()
         )
-        return outputs
 
     def _stage_attributes(self, transaction: Transaction, changed: Mapping[Atom, int]) -> None:
         values: dict[tuple[nn.Module, str], Any] = {}

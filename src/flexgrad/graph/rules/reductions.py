@@ -86,6 +86,8 @@ def cosine_similarity(op: Op, x1: Value, x2: Value, dim: int = 1, eps: float = 0
 
 @on("weight_norm")
 def weight_norm(op: Op, v: Value, g: Value, dim: int = 0) -> Value:
+    if v.slot and g.slot:
+        v.slot.gains[dim] = g.slot
     return v.moved(op.broadcast(v.dims, g.dims))
 
 
