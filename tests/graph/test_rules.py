@@ -1,6 +1,7 @@
 """Each op between two layers: right or refused by name, and never silently wrong."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -217,3 +218,25 @@ def test_a_user_adds_a_rule():
     fg.graph.rule(smooth)(lambda op, x: x.dims[7])
     with pytest.raises(RuntimeError, match="The rule for `graph_test::smooth`"):
         fg.trace(model, x)
+
+
+@pytest.mark.parametrize(
+    "number", [lambda x: 1.0 / x.shape[2], lambda x: math.log(x.size(2)), lambda x: x.shape.numel()]
+)
+def test_a_number_that_python_computes_from_a_size_refuses_the_edit(number):
+    model, x = between(lambda x: x * number(x))
+    graph = fg.trace(model, x)
+    for edit in (graph.shrink, graph.grow):
+        with unchanged(model), pytest.raises(RuntimeError, match=r"`mul` in the model gets"):
+            edit(model.a, 1)
+
+
+def test_a_number_may_change_between_edits():
+    temperatures = [1.0]
+    model, x = between(lambda x: x / temperatures[-1])
+    graph = fg.trace(model, x)
+    temperatures.append(0.5)
+    graph.shrink(model.a, [1, 2])
+    temperatures.append(0.25)
+    graph.grow(model.a, 1)
+    assert model.b.in_features == 11

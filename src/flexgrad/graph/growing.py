@@ -75,7 +75,7 @@ class Growth:
     def apply(self, optimizer: Any, also: Any) -> list[str]:
         """Grow, and say what kept the outputs from staying the same."""
         structure, transaction = self.structure, Transaction()
-        before = structure.run(values=True)
+        before = structure.run(values=True, edited=False)
         survivors = [[self.edit(dim).destinations() for dim in s] for s in structure.record.outputs]
         # Zeros go in last, so that they also cover the corner of new rows and new columns.
         for slot, axis in sorted(structure.uses[self.atom], key=self.outgoing.__contains__):

@@ -89,6 +89,7 @@ class Step:
     name: str
     where: str
     outputs: list[tuple[Dim, ...]]
+    numbers: str  # the Python numbers that it computes with
 
 
 @dataclass

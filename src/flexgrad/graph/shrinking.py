@@ -14,6 +14,7 @@ from .dims import Atom, Product
 from .group import Group
 from .layout import Removal
 from .structure import Structure
+from .watcher import OtherNumbers
 
 
 def units_of(structure: Structure, group: Group, asked: np.ndarray) -> Removal:
@@ -82,6 +83,17 @@ def _spell(indices: np.ndarray) -> str:
 
 
 def remove(structure: Structure, removal: Removal, optimizer: Any, also: Any) -> None:
+    try:
+        return _remove(structure, removal, optimizer, also)
+    except RuntimeError as error:
+        if not isinstance(error.__cause__, OtherNumbers):
+            raise
+    # A schedule may have changed a number since the last run, such as a temperature.
+    structure.run(values=False, edited=False)
+    _remove(structure, removal, optimizer, also)
+
+
+def _remove(structure: Structure, removal: Removal, optimizer: Any, also: Any) -> None:
     transaction = Transaction()
     edits: dict[dims.Dim, Edit] = {}
     for slot, axis in structure.touched(removal):

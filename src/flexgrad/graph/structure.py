@@ -146,10 +146,11 @@ class Structure:
         finally:
             _assign(before)
 
-    def run(self, values: bool) -> list[Tensor]:
+    def run(self, values: bool, edited: bool = True) -> list[Tensor]:
         """Run the example. Without `values`, only the shapes of its outputs are right."""
+        hollow = self.record.hollow and not values
         try:
-            return rerun(self.model, self.example, self.record, self.record.hollow and not values)
+            return rerun(self.model, self.example, self.record, hollow, edited)
         except Exception as error:
             raise RuntimeError(
                 f"Nothing was edited, because the example did not run as traced: {error}\n"

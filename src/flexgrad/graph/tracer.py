@@ -215,5 +215,6 @@ class _Tracer(Watcher):
         values = [item if isinstance(item, Value) else Value(tuple(item)) for item in answers]
         return values if [value.shape for value in values] == op.shapes else None
 
-    def step(self, name: str, results: list[Tensor]) -> None:
-        self.steps.append(Step(name, self._where(), [value.dims for value in self._known(results)]))
+    def step(self, name: str, results: list[Tensor], numbers: str) -> None:
+        outputs = [value.dims for value in self._known(results)]
+        self.steps.append(Step(name, self._where(), outputs, numbers))

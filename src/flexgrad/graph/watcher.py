@@ -25,6 +25,8 @@ _METADATA = names("""dtype device layout ndim dim ndimension stride storage_offs
 _SIZES = names("shape size numel nelement len")
 # Through these, a tensor's values choose the shapes that follow.
 _BRANCHES = names("nonzero argwhere unique unique_consecutive masked_select bincount")
+# For these an integer is an operand. For most other ops it is a size or an axis.
+_ARITHMETIC = names("add sub mul div truediv floordiv mod pow")
 
 
 def flat(items: Iterable[Any]) -> Iterator[Any]:
@@ -89,7 +91,9 @@ class Watcher(TorchFunctionMode):
             ):
                 raise NeedsValues
             if results and not (self.steered or hidden or name in MOVES):
-                self.step(name, results)
+                kinds = (int, float) if name in _ARITHMETIC else float
+                numbers = ", ".join([str(a) for a in arguments if isinstance(a, kinds)])
+                self.step(name, results, numbers)
         return result
 
     def sizes(self, name: str, args: Any, kwargs: Any, result: Any) -> Any:
@@ -100,7 +104,7 @@ class Watcher(TorchFunctionMode):
     ) -> None:
         """Called for every op. `arguments` holds the leaves of `args` and `kwargs`."""
 
-    def step(self, name: str, results: list[Tensor]) -> None:
+    def step(self, name: str, results: list[Tensor], numbers: str) -> None:
         """Called for the ops that every run of the example must repeat."""
 
 
@@ -108,17 +112,30 @@ class Mismatch(Exception):
     pass
 
 
+class OtherNumbers(Mismatch):
+    """Python computes `1.0 / size` and `math.log(size)` without telling the trace."""
+
+
 class _Checker(Watcher):
-    def __init__(self, record: Record, hollow: bool) -> None:
+    def __init__(self, record: Record, hollow: bool, edited: bool) -> None:
         super().__init__(record, hollow)
         self.expected = iter(record.steps)
+        # A size that a user has named is meant to follow, in whatever it is used for.
+        self.same_numbers = edited and not record.named
 
-    def step(self, name: str, results: list[Tensor]) -> None:
+    def step(self, name: str, results: list[Tensor], numbers: str) -> None:
         step = next(self.expected, None)
         if step is None or step.name != name:
             instead = f" instead of `{step.name}` in {step.where}" if step else ""
             raise Mismatch(f"the model now runs `{name}`{instead}")
         _compare(f"`{name}` in {step.where}", results, step.outputs)
+        if not self.same_numbers:
+            step.numbers = numbers
+        elif numbers != step.numbers:
+            raise OtherNumbers(
+                f"`{name}` in {step.where} gets {numbers} instead of {step.numbers}, so the model "
+                "computes a number from an edited size. Compute it in `__init__`."
+            )
 
 
 def _compare(what: str, results: list[Tensor], expected: list[tuple[dims.Dim, ...]]) -> None:
@@ -128,17 +145,21 @@ def _compare(what: str, results: list[Tensor], expected: list[tuple[dims.Dim, ..
         raise Mismatch(f"{what} gives the shapes {got} instead of {wanted}")
 
 
-def rerun(model: nn.Module, example: Any, record: Record, hollow: bool) -> list[Tensor]:
-    """The example's outputs. Raises unless the traced ops run, with the predicted shapes."""
+def rerun(
+    model: nn.Module, example: Any, record: Record, hollow: bool, edited: bool
+) -> list[Tensor]:
+    """The example's outputs. Raises unless the traced ops run, with the predicted shapes.
+
+    If the model was just `edited`, they must also get the numbers that they got in the last run.
+    """
     if hollow:
         with suppress(NeedsValues, Exception):
-            return _rerun(model, example, record, hollow=True)
-    return _rerun(model, example, record, hollow=False)
+            return _rerun(model, example, record, _Checker(record, True, edited))
+    return _rerun(model, example, record, _Checker(record, False, edited))
 
 
-def _rerun(model: nn.Module, example: Any, record: Record, hollow: bool) -> list[Tensor]:
+def _rerun(model: nn.Module, example: Any, record: Record, checker: _Checker) -> list[Tensor]:
     args, kwargs = copy_example(example)
-    checker = _Checker(record, hollow)
     with sandbox(model):
         with checker.watching():
             output = model(*args, **kwargs)
