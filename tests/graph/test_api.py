@@ -379,3 +379,31 @@ def test_growth_that_gives_nan_is_undone():
     model = Net(forward, a=nn.Linear(3, 4), w=nn.Parameter(torch.randn(4, 2)))
     with unchanged(model), pytest.raises(ValueError, match="NaN"):
         fg.trace(model, torch.randn(2, 3)).grow(model.a, 1)
+
+
+WRITES = {
+    "in place": lambda m: m.a.weight.clamp_(-0.01, 0.01),
+    "a view of data": lambda m: m.a.weight.data.t().mul_(2),
+    "new data": lambda m: setattr(m.c.weight, "data", m.c.weight.data.sign()),
+    "item": lambda m: m.c.weight.__setitem__(0, 1.0),
+    "out": lambda m: torch.neg(m.c.bias, out=m.c.bias),
+    "init": lambda m: nn.init.normal_(m.a.bias),
+    "packed": lambda m: m.binary.weight.raw.bitwise_not_(),
+    "attribute": lambda m: m.calls.__iadd__(1),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_what_forward_writes_to_its_weights_is_undone(write):
+    def forward(m, x):
+        WRITES[write](m)
+        return m.b(m.a(x))
+
+    model = Net(forward, a=nn.Linear(3, 4), b=nn.Linear(4, 2), calls=torch.zeros(()))
+    model.c, model.binary = nn.Linear(2, 2), fg.nn.BinaryLinear(8, 2)
+    with unchanged(model):
+        graph = fg.trace(model, torch.randn(2, 3))
+    rows = model.a.weight[1:].clone()
+    with unchanged(model.c), unchanged(model.binary):
+        graph.shrink(model.a, [0])
+    assert torch.equal(model.a.weight, rows) and model.calls == 0

@@ -90,7 +90,7 @@ class _Tracer(Watcher):
             stack.enter_context(register_module_forward_hook(self._leave, always_call=True))
             stack.enter_context(attributes.tracked(held, self.ledger))
             self.ledger.where = self._where()
-            with self.watching():
+            with self.watching(self.model):
                 output = self.model(*args, **kwargs)
                 self.record.named.update(attributes.named_sizes(held))
             outputs = [self._value(tensor).dims for tensor in tensors_in(output)]

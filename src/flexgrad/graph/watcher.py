@@ -16,6 +16,7 @@ from .record import Record
 from .rules import MOVES, lookup, names, op_name
 from .sandbox import copy_example, sandbox, tensors_in
 from .tensor_map import TensorMap
+from .writes import Writes
 
 # These tell nothing that an edit changes, or nothing that the model can compute with.
 _METADATA = names("""dtype device layout ndim dim ndimension stride storage_offset element_size
@@ -48,6 +49,7 @@ class Watcher(TorchFunctionMode):
     def __init__(self, record: Record, hollow: bool) -> None:
         super().__init__()
         self.hollow = Hollow() if hollow else None
+        self._writes = Writes()
         self._behind = _torch.DispatchWatcher(self._hidden)
         self._learned: TensorMap[bool] = TensorMap()
         for slot in record.slots:
@@ -56,8 +58,8 @@ class Watcher(TorchFunctionMode):
         self.steered = False
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        with self._behind, self:
+    def watching(self, model: nn.Module) -> Iterator[None]:
+        with self._writes.undone(model), self._behind, self:
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -70,6 +72,7 @@ class Watcher(TorchFunctionMode):
         return self.call(op_name(func), func, args, kwargs, hidden=True)
 
     def call(self, name: str, func: Any, args: Any, kwargs: Any, hidden: bool = False) -> Any:
+        self._writes.before(func, args, kwargs)
         result = self.hollow(name, func, args, kwargs) if self.hollow else func(*args, **kwargs)
         if name in _SIZES or (name == "requires_grad" and isinstance(result, bool)):
             return self.sizes(name, args, kwargs, result)
@@ -161,7 +164,7 @@ def rerun(
 def _rerun(model: nn.Module, example: Any, record: Record, checker: _Checker) -> list[Tensor]:
     args, kwargs = copy_example(example)
     with sandbox(model):
-        with checker.watching():
+        with checker.watching(model):
             output = model(*args, **kwargs)
         outputs = tensors_in(output)
     if step := next(checker.expected, None):
