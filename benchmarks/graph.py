@@ -7,7 +7,6 @@ import argparse
 import copy
 import gc
 import statistics
-import sys
 import time
 
 import torch
@@ -16,9 +15,6 @@ import transformers
 import flexgrad as fg
 
 RATIO = 0.3
-
-# transformers imports a package named `kernels`, and would find this folder's script instead.
-del sys.path[0]
 
 
 def ours(model, example):
