@@ -241,13 +241,13 @@ _STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 def hook_just_before_step(optimizer: torch.optim.Optimizer, hook: Callable[..., Any]) -> None:
     """Make `hook` the last of the optimizer's pre-hooks. It replaces the one set earlier."""
     optimizer._optimizer_step_pre_hooks[_STEP_HOOK] = hook
-    optimizer._optimizer_step_pre_hooks.move_to_end(_STEP_HOOK)
+    optimizer._optimizer_step_pre_hooks.move_to_end(_STEP_HOOK)  # type: ignore[attr-defined]
 
 
 def hook_just_after_step(optimizer: torch.optim.Optimizer, hook: Callable[..., Any]) -> None:
     """Make `hook` the first of the optimizer's post-hooks. It replaces the one set earlier."""
     optimizer._optimizer_step_post_hooks[_STEP_HOOK] = hook
-    optimizer._optimizer_step_post_hooks.move_to_end(_STEP_HOOK, last=False)
+    optimizer._optimizer_step_post_hooks.move_to_end(_STEP_HOOK, False)  # type: ignore[attr-defined]
 
 
 def optimizers_amid_step() -> list[torch.optim.Optimizer]:

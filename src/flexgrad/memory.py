@@ -76,7 +76,8 @@ def summary(model: nn.Module, optimizer: Optimizer | Iterable[Optimizer] | None 
     optimizers: list[Any] = [entry for entry in given if entry is not None]
     if not all(isinstance(entry, Optimizer) for entry in optimizers):
         raise TypeError(f"`optimizer` must be an optimizer or a list of them, not {optimizer!r}.")
-    rows, counted = [], set()
+    rows: list[Row] = []
+    counted: set[int] = set()
     for name, module in model.named_modules():
         own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
         tensors = [t for t in own if id(t) not in counted and not nn.parameter.is_lazy(t)]

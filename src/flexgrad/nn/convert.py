@@ -19,7 +19,7 @@ _BINARY: dict[type, type[nn.Module]] = {nn.Linear: BinaryLinear, nn.Conv2d: Bina
 
 
 def _selected(model: nn.Module, selector: Any) -> list[nn.Module]:
-    named = list(model.named_modules(remove_duplicate=False))
+    named: list[tuple[str, Any]] = list(model.named_modules(remove_duplicate=False))
     if isinstance(selector, type):
         return [module for _, module in named if isinstance(module, selector)]
     if not isinstance(selector, (str, nn.Module)):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from .. import _torch
 from ..ops.factored import FactorSink
@@ -13,6 +14,8 @@ from ..tensor import Packed
 
 class UpdateInBackward(FactorSink):
     """The hook that steps one parameter as soon as its gradient is complete."""
+
+    _handle: RemovableHandle
 
     def __init__(self, optimizer: Any, parameter: Tensor) -> None:
         super().__init__()
