@@ -1,4 +1,4 @@
-"""Resizing against hand-written code: `python benchmarks/resize.py edits|steps|creep`."""
+"""Resizing against hand-written code: `python benchmarks/resize.py edits|steps|small|creep`."""
 
 import argparse
 import resource
@@ -94,6 +94,25 @@ def steps(args):
         print(f"{name:12} {rows} x {args.width}  {1e3 * stock:6.2f} ms  {ratios}")
 
 
+def small(args):
+    """What young entries add to a step for each tiny parameter, alone and among 50 like it."""
+
+    def stepper(make, count, young):
+        weights = [nn.Parameter(torch.randn(16 - young, 8)) for _ in range(count)]
+        optimizer = make(weights)
+        for weight in weights:
+            weight.grad = torch.randn_like(weight)
+        optimizer.step()
+        fg.grow(weights, young, optimizer=optimizer)
+        return optimizer.step
+
+    for name in args.optimizers:
+        for count in (1, 50):
+            times = race({young: stepper(OPTIMIZERS[name], count, young) for young in (0, 4)}, 0.5)
+            stock, added = (1e6 * seconds / count for seconds in (times[0], times[4] - times[0]))
+            print(f"{name:12} {count:2} parameters  stock {stock:4.0f} us  added {added:4.0f} us")
+
+
 def creep(args):
     """Drop and clone a hundredth of the rows before each of 1,000 steps."""
     (rows,) = args.rows or (100_000,)
@@ -113,10 +132,10 @@ def creep(args):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["edits", "steps", "creep"])
+    parser.add_argument("part", choices=["edits", "steps", "small", "creep"])
     parser.add_argument("--rows", type=int, nargs="+")
     parser.add_argument("--width", type=int, default=3)
     parser.add_argument("--groups", type=int, default=100)
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
     args = parser.parse_args()
-    {"edits": edits, "steps": steps, "creep": creep}[args.part](args)
+    {"edits": edits, "steps": steps, "small": small, "creep": creep}[args.part](args)

@@ -242,12 +242,18 @@ def hook_just_before_step(optimizer: torch.optim.Optimizer, hook: Callable[..., 
     """Make `hook` the last of the optimizer's pre-hooks. It replaces the one set earlier."""
     optimizer._optimizer_step_pre_hooks[_STEP_HOOK] = hook
     optimizer._optimizer_step_pre_hooks.move_to_end(_STEP_HOOK)  # type: ignore[attr-defined]
+    hooks: Any = optimizer._optimizer_step_pre_hooks
+    hooks[_STEP_HOOK] = hook
+    hooks.move_to_end(_STEP_HOOK)
 
 
 def hook_just_after_step(optimizer: torch.optim.Optimizer, hook: Callable[..., Any]) -> None:
     """Make `hook` the first of the optimizer's post-hooks. It replaces the one set earlier."""
     optimizer._optimizer_step_post_hooks[_STEP_HOOK] = hook
     optimizer._optimizer_step_post_hooks.move_to_end(_STEP_HOOK, False)  # type: ignore[attr-defined]
+    hooks: Any = optimizer._optimizer_step_post_hooks
+    hooks[_STEP_HOOK] = hook
+    hooks.move_to_end(_STEP_HOOK, last=False)
 
 
 def optimizers_amid_step() -> list[torch.optim.Optimizer]:

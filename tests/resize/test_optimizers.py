@@ -608,3 +608,11 @@ def test_steps_go_on_after_a_closure_has_only_removed_entries():
     adam = train(optim.Adam([weight]))
     adam.step(lambda: fg.shrink(weight, [0], optimizer=adam))
     assert train(adam).state[weight]["step"] == 5
+
+
+@some("Adam", "NAdam", "ASGD", "Anchored")
+def test_the_state_is_a_stock_one_again_once_the_young_entries_are_removed(make):
+    grown = Grown(make)
+    grown.train(1)
+    fg.shrink(grown.whole, [3, 4], optimizer=grown.optimizer)
+    assert AGES not in train(grown.optimizer, 1).state[grown.whole]

@@ -32,6 +32,9 @@ def correct(
     algorithm: str, group: Group, param: Tensor, state: State, before: Before, shared: object
 ) -> None:
     plan, ages = plan_for(state, param), state[AGES]
+    if not plan.cohorts:  # They have all been removed.
+        del state[AGES]
+        return
     param, average, gradient = local(param), local(state["ax"]), local(param.grad)
     assert gradient is not None
     age, lr = plan.ages(state), float(group["lr"])
