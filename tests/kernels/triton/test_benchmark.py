@@ -9,5 +9,5 @@ BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 def test_the_benchmark_runs_on_cpu_tensors(monkeypatch, capsys):
     monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.setenv("FLEXGRAD_CUDA", "torch")
-    runpy.run_path(str(BENCHMARKS / "cuda.py"))["report"](["3x70x33"], torch.float32, 0, "cpu")
+    runpy.run_path(str(BENCHMARKS / "gpu.py"))["report"](["3x70x33"], torch.float32, 0, "cpu")
     assert capsys.readouterr().out.count("triton") == 5
