@@ -354,6 +354,16 @@ def is_batched(tensor: Tensor) -> bool:
     return functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
 
 
+def has_tangent(tensor: Tensor) -> bool:
+    """Whether forward-mode autograd is at work on this tensor, here."""
+    if torch.autograd.forward_ad._current_level < 0 or not torch._C._is_fwd_grad_enabled():
+        return False
+    if torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradCPU):
+        return False
+    with without_function_rules():
+        return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def view_base(tensor: Tensor) -> Tensor:
     """The tensor whose history a write to this one changes."""
     return tensor if tensor._base is None else tensor._base

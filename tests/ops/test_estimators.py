@@ -60,3 +60,24 @@ def test_bad_estimators_and_inputs():
     for bad in (x > 0, x * 1j, "text"):
         with pytest.raises(TypeError, match="`x`"):
             fg.sign(bad)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        fg.sign,
+        fg.pack,
+        fg.argmax,
+        fg.choose,
+        lambda x: fg.sign(x, "identity"),
+        lambda x: fg.cast(x, torch.long),
+        lambda x: torch.autograd.forward_ad.make_dual(fg.pack(x.detach()), x.detach()).exp(),
+        lambda x: torch.autograd.forward_ad.make_dual(fg.pack(x.detach()), x.detach()).signs(),
+    ],
+)
+def test_a_forward_mode_tangent_is_never_dropped(op):
+    forward_ad, x = torch.autograd.forward_ad, torch.ones(8)
+    with forward_ad.dual_level():
+        with pytest.raises(RuntimeError, match="Forward-mode"):
+            op(forward_ad.make_dual(x, x.clone()))
+        assert fg.sign(x).exp().shape == (8,)

@@ -12,6 +12,7 @@ from ..tensor import Ints, OneHot, plain, straight_through
 from ..tensor.arguments import as_tensor, gradient_dtype, normalize_dim
 from ..tensor.entry import entry_point
 from ..tensor.ints import needs_gradient
+from ..tensor.straight_through import refuse_tangent
 from .rounding import widened
 
 
@@ -22,6 +23,7 @@ def _scores(name: str, value: Any, dim: int, temperature: Any) -> Tensor:
     if not 0 < number < math.inf:
         raise ValueError(f"`temperature` must be positive and finite, not {number}.")
     scores = as_tensor(name, value)
+    refuse_tangent(scores)
     if scores.is_complex() or scores.dtype == torch.bool:
         raise TypeError(f"`{name}` must hold real scores, not {scores.dtype}. Cast it first.")
     if scores.dim() == 0 or scores.shape[normalize_dim(dim, scores.dim())] == 0:

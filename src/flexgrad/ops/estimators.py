@@ -13,6 +13,7 @@ from .._torch import function_mode_is_active
 from ..tensor import Bits, Packed, Signs, straight_through, unpack_for
 from ..tensor.arguments import as_tensor, gradient_dtype
 from ..tensor.entry import entry_point
+from ..tensor.straight_through import refuse_tangent
 from .images import is_channels_last
 
 Estimator = str | Callable[[Tensor, Tensor], Tensor]
@@ -107,6 +108,7 @@ def _sign(x: Any, estimator: str) -> Signs:
         raise TypeError(f"`x` must be real, not {x.dtype}. Take its `.real` or `.imag`.")
     if x.dtype == torch.bool:
         raise TypeError("`x` holds bools, whose signs are all +1. Use `fg.pack(x).signs()`.")
+    refuse_tangent(x)
     if not (x.requires_grad and torch.is_grad_enabled()):
         return Signs.pack(x, _row_dim(x))
     if estimator == "clipped":

@@ -63,6 +63,11 @@ def _alias(tensor: FlexTensor) -> FlexTensor:
     return tensor._alias()
 
 
+@rule(aten_op("_fw_primal.default"), on=FlexTensor)
+def _primal(tensor: FlexTensor, level: int) -> FlexTensor:
+    return tensor._alias()
+
+
 def copy_storage(stored: Tensor) -> Tensor:
     # Copying bools normalises their bytes, and here every bit counts.
     if stored.dtype == torch.bool:

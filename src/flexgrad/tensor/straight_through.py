@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .._torch import has_tangent
+
 _T = TypeVar("_T", bound=Tensor)
 
 
@@ -24,8 +26,17 @@ class StraightThrough(torch.autograd.Function):
         return (grad if ctx.slope == 1 else grad * ctx.slope).to(ctx.device), None, None
 
 
+def refuse_tangent(source: Tensor) -> None:
+    if has_tangent(source):
+        raise RuntimeError(
+            "Forward-mode gradients do not pass into or out of a flex tensor, but this one's "
+            "source has a tangent. Use `backward` or `torch.autograd.grad`, or `detach()` it."
+        )
+
+
 def straight_through(result: _T, source: Tensor, slope: float = 1) -> _T:
     """Return `result`, with its gradient times `slope` going to `source`, of the same shape."""
+    refuse_tangent(source)
     if not (torch.is_grad_enabled() and source.requires_grad):
         return result
     if result.shape != source.shape:
