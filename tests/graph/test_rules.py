@@ -143,6 +143,7 @@ PINNED = {
     "plain number": lambda x: x / x.shape[-1] ** 0.5,
     "`div`": lambda x: x / x.shape[-1],
     "not in the state dict": lambda x: x * CONSTANT,
+    "`torch.func`": lambda x: x * torch.vmap(lambda rows: rows[:, 3:4])(x),
     "`flip` ": SCRIPT.mirror,
 }
 CONSTANT = torch.arange(12.0)

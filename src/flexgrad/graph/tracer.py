@@ -135,6 +135,10 @@ class _Tracer(Watcher):
             self.values[tensor] = value = Value(tuple(Atom(n, why) for n in tensor.shape))
             for storage in self._known(_storage(tensor)):
                 self._pin_storage(storage)
+            # A transform such as `vmap` wraps its inputs without running an op.
+            for wrapped in self._known([torch.func.debug_unwrap(tensor)]):
+                for dim in wrapped.dims:
+                    dims.pin(dim, f"{self._where()} passes it to a `torch.func` transform")
         if owner := self.packed.get(tensor):
             self._pin_storage(owner)
         if value.slot:
