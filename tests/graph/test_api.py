@@ -407,3 +407,12 @@ def test_what_forward_writes_to_its_weights_is_undone(write):
     with unchanged(model.c), unchanged(model.binary):
         graph.shrink(model.a, [0])
     assert torch.equal(model.a.weight, rows) and model.calls == 0
+
+
+def test_a_bias_that_is_never_used_follows_its_weight():
+    model = Net(lambda m, x: m.b(F.linear(x, m.a.weight)), a=nn.Linear(3, 4), b=nn.Linear(4, 2))
+    fresh, bias = copy.deepcopy(model), model.a.bias[1:].clone()
+    with silent():
+        fg.trace(model, torch.randn(2, 3)).shrink(model.a, [0])
+    fg.load_state_dict(fresh, model.state_dict())
+    assert torch.equal(fresh.a.bias, bias)

@@ -39,7 +39,23 @@ def record_model(model: nn.Module, example: Any, held: list[Attribute]) -> Recor
     if any(slot.is_parameter and not slot.reached for slot in record.slots):
         with suppress(Exception):  # Training may need other inputs, such as targets.
             _Tracer(model, record).run(example, held, training=True)
+    _tie_idle_vectors(record.slots)
     return record
+
+
+def _tie_idle_vectors(slots: list[Slot]) -> None:
+    """A layer stays whole even if the model uses only its weight, and not its bias."""
+    by_tensor = {id(slot.tensor): slot for slot in slots}
+    for layer in {slot.module: 0 for slot in slots if not slot.reached and len(slot.dims) == 1}:
+        rule = rule_for(layer)
+        side = rule.sides(layer).get("out") if rule else None
+        own = {name: by_tensor[id(tensor)] for name, tensor in _torch.saved_tensors(layer)}
+        axes = [(own[a.name], a.dim) for a in (side.axes if side else ()) if a.name in own]
+        used = next((slot.span(axis) for slot, axis in axes if slot.reached), None)
+        for slot, _ in axes:
+            if used and not slot.reached and slot.tensor.shape == (dims.size(used),):
+                dims.tie(slot.dims[0], used, slot.path)
+                slot.reached = True
 
 
 def _slots(model: nn.Module) -> Iterator[Slot]:
