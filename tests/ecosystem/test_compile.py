@@ -196,20 +196,22 @@ def test_one_graph(program, make):
     assert check(program, make) == 1
 
 
-def slices(words, ids, rows):
+def slices(words, ids, wrapped):
     numbers = fg.ints(ids.clone())
-    numbers[1:3] = fg.ints(ids[:2])
-    views = fg.bits(words)[1:], fg.ints(ids)[1:], fg.one_hot(ids, 20)[1:], rows[1:], numbers
+    numbers[1:3] = wrapped[:2]
+    views = fg.bits(words)[1:], fg.ints(ids)[1:], fg.one_hot(ids, 20)[1:], wrapped[1:], numbers
     return [view.unpack() for view in views]
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_batches_that_are_slices_of_one_data_set(backend):
-    words, ids, rows = torch.arange(20, dtype=torch.int32)[:, None], torch.arange(20), signs(20, 40)
-    fast = compiled(slices, backend)
-    for start in (4, 0, 8, 12):
-        batch = [data[start : start + 4] for data in (words, ids, rows.detach())]
+def test_one_graph_serves_all_slices_of_a_data_set(backend):
+    words, ids = torch.arange(20, dtype=torch.int32)[:, None], torch.arange(20)
+    counter = CompileCounterWithBackend(backend)
+    fast = compiled(slices, counter)
+    for rows in (slice(4, 8), slice(0, 4), slice(8, 12)):
+        batch = words[rows], ids[rows], fg.ints(ids.flip(0)[rows])
         assert_close(fast(*batch), slices(*batch))
+    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize(
