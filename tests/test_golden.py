@@ -1,0 +1,61 @@
+"""Files that a release has saved, which every later release must open. Never regenerate them."""
+
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import flexgrad as fg
+
+GOLDEN = Path(__file__).parent / "golden"
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda: torch.load(GOLDEN / "tensors-1.pt"),
+        lambda: fg.from_plain(safetensors.torch.load_file(GOLDEN / "tensors-1.safetensors")),
+    ],
+    ids=["torch", "safetensors"],
+)
+def test_tensors(load):
+    tensors = load()
+    opaque = tensors.pop("opaque")
+    assert (opaque.shape, opaque.raw.tolist()) == ((4, 5), [7, 8])
+    assert {name: (type(t), t.dtype, t.tolist()) for name, t in tensors.items()} == {
+        "bits": (fg.Bits, torch.float32, [1, 0, 1, 0, 0]),
+        "signs": (fg.Signs, torch.float16, [[1, -1], [-1, -1], [1, 1]]),
+        "ints": (fg.Ints, torch.float32, [2**60 + 1, -3]),
+        "one_hot": (fg.OneHot, torch.float32, [[0, 0, 1], [1, 0, 0]]),
+        "floats": (fg.Floats, torch.float32, [0.5, -1.75]),
+    }
+
+
+def start_run():
+    model = nn.ModuleList([nn.Embedding(4, 3, padding_idx=3)])
+    model.extend(fg.nn.BinaryLinear(40, 2) for _ in range(2))
+    return model, [
+        torch.optim.Adam(model[0].parameters(), lr=0.1),
+        fg.optim.Bop(model[1].parameters(), lr=0.5, state_dtype=torch.int8),
+        fg.optim.Latent(model[2].parameters(), lambda shadows: torch.optim.Adam(shadows, lr=0.1)),
+    ]
+
+
+def step(model, optimizers, number):
+    for parameter in model.parameters():
+        parameter.grad = (torch.arange(parameter.numel()) * number % 7 - 3.25).view(parameter.shape)
+    for optimizer in optimizers:
+        optimizer.step()
+
+
+def test_a_resized_run_resumes():
+    """Saved after steps 1 and 2, a shrink, a grow and step 3; "next" is the state after step 4."""
+    saved = torch.load(GOLDEN / "run-1.pt")
+    model, optimizers = start_run()
+    for target, state in zip([model, *optimizers], saved["states"], strict=True):
+        fg.load_state_dict(target, state)
+    assert (model[0].num_embeddings, model[0].padding_idx, model[1].out_features) == (5, 2, 3)
+    step(model, optimizers, 4)
+    torch.testing.assert_close([(p + 0).detach() for p in model.parameters()], saved["next"])
