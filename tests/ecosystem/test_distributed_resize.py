@@ -196,3 +196,13 @@ def test_new_entries_of_shards_train_at_their_own_age(name):
                 optimizer.step()
             fg.grow(each, 1, dim, init=0.1, optimizer=optimizer)
     assert_same(layer, alone)
+
+
+@on_two_ranks
+def test_a_wrapper_that_cannot_be_rebuilt_is_refused():
+    layer = nn.Linear(3, 2)
+    delayed = [("bias", layer.bias)]
+    ddp = DDP(layer, delay_all_reduce_named_params=delayed, param_to_hook_all_reduce=layer.weight)
+    with pytest.raises(ValueError, match="cannot follow an edit"):
+        fg.grow(layer, 1, also=ddp)
+    assert layer.weight.shape == (2, 3)
