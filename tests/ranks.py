@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import faulthandler
 import functools
+import gc
 import multiprocessing
 import runpy
 import tempfile
@@ -28,7 +29,9 @@ def _serve(rank, store, pipe):
         path, name, arguments = pipe.recv()
         try:
             torch.manual_seed(0)
-            load(path)[name].__wrapped__(**arguments)
+            test = load(path)[name].__wrapped__
+            gc.freeze()  # Edits search the heap, and need not wade through torch each time.
+            test(**arguments)
             pipe.send("")
         except BaseException:
             pipe.send(f"rank {rank}: {traceback.format_exc()}")

@@ -23,16 +23,18 @@ current: ContextVar["Team | None"] = ContextVar("flexgrad_team", default=None)
 class Team:
     """The ranks that share the edited tensors. At each `meet`, all go on or all raise."""
 
-    def __init__(self, subject: Any, also: Any = ()) -> None:
+    def __init__(self, subject: Any, also: Any = (), edits: bool = True) -> None:
         own = _tensors_in(subject)
         listed = [m for top in _leaves(also) if isinstance(top, nn.Module) for m in top.modules()]
-        self.wrappers = [m for m in listed if isinstance(m, DistributedDataParallel)] or _alive(
-            DistributedDataParallel, lambda ddp: not own.isdisjoint(_tensors_in(ddp))
-        )
+        self.wrappers = [m for m in listed if isinstance(m, DistributedDataParallel)]
+        kind = None if self.wrappers else _torch.fsdp_state_type()
+        if edits and not self.wrappers and _wrappers_of(own):
+            gc.collect()  # A dropped wrapper may be gone on one rank and not yet on another.
+            self.wrappers = _wrappers_of(own)
         # A twin in `also` is edited too, but a model that holds the subject only lends its names.
         twins = [held for held in map(_tensors_in, _leaves(also)) if own.isdisjoint(held)]
-        wanted, kind = own.union(*twins), _torch.fsdp_state_type()
-        states = _alive(kind, lambda state: bool(_slots(state, wanted))) if kind else []
+        wanted = own.union(*twins)
+        states = [state for state in _instances(kind) if _slots(state, wanted)] if kind else []
         roots = [*self.wrappers, *(m for state in states for m in _torch.fsdp_modules(state))]
         self._names = _names(roots)
         slots = [slot for state in states for slot in _slots(state, wanted)]
@@ -113,8 +115,9 @@ def collective(
             if not is_distributed() or current.get():
                 return function(*args, **kwargs)
             keywords = kwargs if edits else {}
-            team = Team(subject(args[0] if args else kwargs.get("target")), keywords.get("also"))
-            if not (team.whole.slots or (team.groups and edits)):
+            first = args[0] if args else kwargs.get("target")
+            team = Team(subject(first), keywords.get("also"), edits)
+            if not team.groups:
                 return function(*args, **kwargs)
             team.is_over = not reads
             token = current.set(team)
@@ -169,21 +172,17 @@ def _slots(state: Any, wanted: set[int]) -> list[_torch.FsdpSlot]:
     return [slot for slot in slots if not wanted.isdisjoint(map(id, slot.forms()))]
 
 
-def _alive(kind: type, concerned: Callable[[Any], bool]) -> list[Any]:
-    """The instances of `kind` that are concerned. A model does not know what wraps it."""
+def _instances(kind: type) -> list[Any]:
+    """A search of the heap, since a model does not know what wraps it."""
+    kinds = [kind]
+    for each in kinds:
+        kinds += each.__subclasses__()
+    return [thing for thing in gc.get_referrers(*kinds) if type(thing) in kinds]
 
-    def search() -> list[Any]:
-        kinds = [kind]
-        for each in kinds:
-            kinds += each.__subclasses__()
-        found = (thing for thing in gc.get_referrers(*kinds) if type(thing) in kinds)
-        return [thing for thing in found if vars(thing) and concerned(thing)]
 
-    # Garbage is collected at different times on different ranks.
-    if not search():
-        return []
-    gc.collect()
-    return search()
+def _wrappers_of(tensors: set[int]) -> list[DistributedDataParallel]:
+    built = (ddp for ddp in _instances(DistributedDataParallel) if hasattr(ddp, "reducer"))
+    return [ddp for ddp in built if not tensors.isdisjoint(_tensors_in(ddp))]
 
 
 def _names(roots: Sequence[nn.Module]) -> dict[int, str]:
