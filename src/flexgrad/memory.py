@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ._torch import tree_leaves
+from ._torch import local, tree_leaves
 from .optim import Latent
 from .tensor import FlexTensor
 
@@ -52,6 +52,7 @@ class Summary:
 def _real_bytes(value: Any) -> int:
     if not isinstance(value, Tensor):
         return 0
+    value = local(value)
     if value.is_sparse:
         value = value.coalesce()
         return value.indices().nbytes + value.values().nbytes
@@ -69,6 +70,7 @@ def summary(model: nn.Module, optimizer: Optimizer | Iterable[Optimizer] | None 
     """Count the bytes that each layer holds now, in storage, gradients and optimizer state.
 
     A shared tensor counts once, for its first layer. Gradients and state exist only after a step.
+    Of a sharded tensor, only this rank's part counts.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be an nn.Module, not {type(model).__name__}.")
@@ -84,13 +86,14 @@ def summary(model: nn.Module, optimizer: Optimizer | Iterable[Optimizer] | None 
         counted.update(map(id, tensors))
         if not tensors:
             continue
-        kinds = dict.fromkeys(type(t).__name__ for t in tensors if isinstance(t, FlexTensor))
+        parts = [local(tensor) for tensor in tensors]
+        kinds = dict.fromkeys(type(t).__name__ for t in parts if isinstance(t, FlexTensor))
         with torch.no_grad():
             rows.append(
                 Row(
                     name or "(model)",
                     " ".join([type(module).__name__, *(f"[{kind}]" for kind in kinds)]),
-                    sum(tensor.numel() for tensor in tensors),
+                    sum(part.numel() for part in parts),
                     sum(map(_real_bytes, tensors)),
                     sum(_real_bytes(tensor.grad) for tensor in tensors if tensor.is_leaf),
                     sum(
