@@ -231,3 +231,24 @@ def test_a_resized_run_resumes_with_the_ages_of_its_entries(kind, tmp_path):
     train(resumed, optimizers, range(4, 7), shared=True)
     for ours, theirs in zip(resumed.parameters(), model.parameters(), strict=True):
         assert torch.equal(ours.full_tensor(), theirs.full_tensor())
+
+
+@on_two_ranks
+def test_summary_counts_this_ranks_shard():
+    model = fully_shard(nn.Sequential(fg.nn.BinaryLinear(64, 32)), mesh=mesh())
+    optimizer = fg.optim.Bop(model.parameters(), state_dtype=torch.int8)
+    model(torch.randn(4, 64)).sum().backward()
+    optimizer.step()
+    expected = ("0", "BinaryLinear [Signs]", 1024, 128, 4096, 1024 + 16 * 4)
+    assert fg.summary(model, optimizer).rows == (expected,)
+
+
+@on_two_ranks
+def test_binarize_refuses_a_model_that_is_wrapped_already():
+    ddp = DDP(nn.Sequential(nn.Linear(8, 8)))
+    shards = fully_shard(nn.Sequential(nn.Linear(8, 8)), mesh=mesh())
+    for model in ddp, ddp.module, shards:
+        with pytest.raises(ValueError, match="Call `binarize` first"):
+            fg.nn.binarize(model)
+    assert type(ddp.module[0]) is type(shards[0]) is nn.Linear
+    assert type(fg.nn.binarize(nn.Linear(8, 8))) is fg.nn.BinaryLinear

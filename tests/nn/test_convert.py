@@ -88,3 +88,8 @@ def test_bad_arguments_change_nothing():
     with pytest.raises(ValueError, match="`3` is not a plain float parameter"):
         fg.nn.binarize(model)
     assert binary_names(model) == []
+
+
+def test_a_name_is_not_read_as_a_pattern():
+    model = nn.ModuleDict({"head[0]": nn.Linear(2, 2), "head0": nn.Linear(2, 2)})
+    assert binary_names(fg.nn.binarize(model, skip="head[0]")) == ["head0"]

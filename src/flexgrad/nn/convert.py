@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from ..resize.team import Team, is_distributed
 from ..tensor import FlexTensor, Signs
 from .conv import BinaryConv2d
 from .linear import BinaryLinear
@@ -24,11 +25,9 @@ def _selected(model: nn.Module, selector: Any) -> list[nn.Module]:
         return [module for _, module in named if isinstance(module, selector)]
     if not isinstance(selector, (str, nn.Module)):
         raise TypeError(f"`skip` takes names, modules and module classes, not {selector!r}.")
-    found = [
-        module
-        for name, module in named
-        if (fnmatchcase(name, selector) if isinstance(selector, str) else module is selector)
-    ]
+    found = [module for name, module in named if selector in (name, module)]
+    if not found and isinstance(selector, str):
+        found = [module for name, module in named if fnmatchcase(name, selector)]
     if not found:
         raise ValueError(
             f"`skip` lists {selector!r}, which is not in the model. "
@@ -38,6 +37,11 @@ def _selected(model: nn.Module, selector: Any) -> list[nn.Module]:
 
 
 def _check_convertible(model: nn.Module, layers: dict[str, Any]) -> None:
+    if is_distributed() and Team(layers).groups:
+        raise ValueError(
+            "`model` is under DDP or FSDP2, which would not reduce the new weights' gradients. "
+            "Call `binarize` first, and wrap or shard the model afterwards."
+        )
     weights = {}
     for name, layer in layers.items():
         if not isinstance(layer.weight, nn.Parameter) or isinstance(layer.weight, FlexTensor):
