@@ -162,3 +162,11 @@ def test_it_traces(layout):
 def test_a_mistake_is_named(mistake):
     with pytest.raises((TypeError, ValueError), match=f"`{next(iter(mistake))}`"):
         fg.nn.BinaryConv2d(**{"in_channels": 4, "out_channels": 6, "kernel_size": 3} | mistake)
+
+
+def test_an_assigned_weight_is_packed_along_its_channels():
+    layer, signs = fg.nn.BinaryConv2d(64, 8, 3), fg.sign(torch.randn(8, 64, 3, 3))
+    layer.weight = weight = torch.nn.Parameter(signs.clone())
+    assert layer.weight is weight
+    assert (weight.packed_dim, weight.nbytes) == (1, 8 * 64 * 9 // 8)
+    assert torch.equal(weight.unpack(), signs.unpack())

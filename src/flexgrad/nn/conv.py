@@ -84,6 +84,10 @@ class BinaryConv2d(NoticesNewTensors):
             bound = 1 / math.sqrt(fan_in) if fan_in else 0
             self.bias.uniform_(-bound, bound)
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self.meet_new_tensors()
+
     def meet_new_tensors(self) -> None:
         weight = dict(self.named_parameters(recurse=False)).get("weight")
         if isinstance(weight, Packed) and weight.dim() == 4 and weight.packed_dim != 1:
