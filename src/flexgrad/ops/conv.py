@@ -12,7 +12,7 @@ from ..kernels import conv
 from ..kernels.conv import Axis, Geometry, reference
 from ..tensor import Packed, plain, rule, unpack_for
 from .images import along_channels, is_channels_last, per_axis
-from .linear import _check_devices, _has_kernel, product_dtype
+from .linear import check_devices, has_kernel, product_dtype
 
 
 def _operand(tensor: Tensor) -> tuple[Tensor, int | None]:
@@ -121,9 +121,9 @@ def _conv2d(
     groups: int = 1,
 ) -> Any:
     with without_function_rules():
-        if not _has_kernel(input, weight):
+        if not has_kernel(input, weight):
             return NotImplemented
-        _check_devices("conv2d", input, weight, bias)
+        check_devices("conv2d", input, weight, bias)
         shape = _geometry(input.shape, weight.shape, stride, padding, dilation, groups)
         if bias is not None and bias.shape != weight.shape[:1]:
             raise RuntimeError(

@@ -15,7 +15,7 @@ from .factored import times_rows, weight_gradient
 aten = torch.ops.aten
 
 
-def _has_kernel(*operands: Any) -> bool:
+def has_kernel(*operands: Any) -> bool:
     """Whether each operand is packed or a plain dense float tensor, and one is packed."""
     return any(isinstance(t, Packed) for t in operands) and all(
         isinstance(t, Packed)
@@ -30,7 +30,7 @@ def _has_kernel(*operands: Any) -> bool:
     )
 
 
-def _check_devices(name: str, *operands: Tensor | None) -> None:
+def check_devices(name: str, *operands: Tensor | None) -> None:
     devices = dict.fromkeys(str(tensor.device) for tensor in operands if tensor is not None)
     if len(devices) > 1:
         raise RuntimeError(
@@ -71,9 +71,9 @@ def _product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
 @rule(aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default, on=Packed, pass_op=True)
 def _multiply(op: OpOverload, a: Tensor, b: Tensor) -> Any:
     ranks = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}[op.overloadpacket.__name__]
-    if not _has_kernel(a, b) or (a.dim(), b.dim()) != ranks:
+    if not has_kernel(a, b) or (a.dim(), b.dim()) != ranks:
         return NotImplemented
-    _check_devices("matmul", a, b)
+    check_devices("matmul", a, b)
     dtype = torch.promote_types(a.dtype, b.dtype)
     if b.dim() > 1:
         return _product(a, b, dtype)
@@ -82,9 +82,9 @@ def _multiply(op: OpOverload, a: Tensor, b: Tensor) -> Any:
 
 @rule(aten.addmm.default, on=Packed)
 def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    if not _has_kernel(a, b) or a.dim() != 2 or isinstance(bias, FlexTensor):
+    if not has_kernel(a, b) or a.dim() != 2 or isinstance(bias, FlexTensor):
         return NotImplemented
-    _check_devices("addmm", bias, a, b)
+    check_devices("addmm", bias, a, b)
     dtype = torch.promote_types(a.dtype, b.dtype)
     result = _product(a, b, torch.promote_types(dtype, torch.float32)).mul_(alpha)
     return (result.add_(bias, alpha=beta) if beta else result).to(dtype)
@@ -92,7 +92,7 @@ def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1)
 
 @rule(torch.matmul, torch.linalg.matmul, Tensor.matmul, Tensor.__matmul__, on=Packed)
 def _matmul(input: Any, other: Any, **kwargs: Any) -> Any:
-    if not _has_kernel(input, other):
+    if not has_kernel(input, other):
         return NotImplemented
     with without_function_rules():
         dtype = product_dtype(input, other)
@@ -158,9 +158,9 @@ class Linear(torch.autograd.Function):
 @rule(F.linear, on=Packed)
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     with without_function_rules():
-        if not _has_kernel(input, weight):
+        if not has_kernel(input, weight):
             return NotImplemented
-        _check_devices("linear", input, weight, bias)
+        check_devices("linear", input, weight, bias)
         if input.dim() == 0 or weight.dim() == 0 or input.shape[-1] != weight.shape[-1]:
             raise RuntimeError(
                 f"`input` of shape {tuple(input.shape)} does not fit `weight` of shape "
