@@ -406,3 +406,11 @@ def test_eager_use_loads_no_compiler():
         "assert 'torch._dynamo' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_flattened_images_may_change_their_size():
+    check(
+        lambda x, w: F.linear(fg.sign(x).flatten(1), w),
+        lambda n: (floats(2, 3, n, 24 // n), signs(5, 72)),
+        sizes=(4, 6, 8),
+    )

@@ -39,7 +39,7 @@ def alias_rows(words: Tensor, length: int, window: Window) -> Tensor | None:
         return None
     steps = [stride if size > 1 else 0 for size, stride in zip(shape[:-1], strides, strict=False)]
     if row_bits != length:  # padding lies between the rows, so each must stay within one
-        row, column = divmod(offset, length)
+        row, column = offset // length, offset % length  # `divmod` refuses symbolic sizes
         if column + shape[-1] > length or any(step % length for step in steps):
             return None
         offset, steps = row * row_bits + column, [step // length * row_bits for step in steps]
