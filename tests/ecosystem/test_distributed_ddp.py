@@ -73,6 +73,7 @@ def test_first_broadcast_is_packed(bias):
         assert stored <= traffic.bytes < stored + 500
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="collectives reach no function rule")
 @on_two_ranks
 def test_collectives_move_storage_or_raise():
     ours = Zoo(dist.get_rank()).state_dict()

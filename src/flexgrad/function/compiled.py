@@ -49,6 +49,17 @@ class Context:
         """Compiled graphs always pass zeros for an unused output."""
 
 
+class BackwardContext:
+    """Reads through to forward's context, since dynamo lets backward change nothing of that."""
+
+    def __init__(self, forward_context: Context, saved_tensors: tuple[Any, ...]) -> None:
+        self._forward_context = forward_context
+        self.saved_tensors = saved_tensors
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._forward_context, name)
+
+
 @entry_point
 def _lend(tensor: FlexTensor, raw: bool, name: str) -> Tensor:
     """A copy, which the compiler drops again, so that `_writes` can tell if it was written to."""
@@ -108,11 +119,7 @@ class Compiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        # A new object, since dynamo lets backward change nothing that forward made.
-        user = Context(ctx.call)
-        for name, value in vars(ctx.user).items():
-            setattr(user, name, value)
-        user.saved_tensors = ctx.saved_tensors
+        user = BackwardContext(ctx.user, ctx.saved_tensors)
         grads = grads[: len(grads) - len(ctx.call.carried)]
         return None, None, *run_backward(ctx.call, user, _needed(ctx.call), grads)
 

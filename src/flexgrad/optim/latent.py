@@ -50,7 +50,8 @@ def _publish(parameter: FlexTensor, shadow: Tensor, group: dict[str, Any]) -> No
         # Beyond 2**53 a shadow holds its integer only roughly, so one that stays must not be used.
         unmoved = shadow.round() == parameter.raw.to(shadow.dtype)
         unmoved &= shadow < float(limits.max)
-        parameter.raw.copy_(torch.where(unmoved, parameter.raw, parameter.like(shadow).raw))
+        rounded = parameter.like(shadow).raw
+        parameter.raw.copy_(torch.where(unmoved, parameter.raw.long(), rounded.long()))
     else:
         parameter.copy_(parameter.like(shadow))
 

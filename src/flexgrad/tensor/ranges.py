@@ -73,8 +73,9 @@ def saturate(values: Tensor, dtype: torch.dtype) -> Tensor:
     above, below = wide >= float(info.max + 1), wide < float(info.min)
     if values.is_floating_point():
         values = wide.masked_fill(above | below, 0)
-    low, high = torch.tensor([info.min, info.max], dtype=dtype, device=values.device)
-    return torch.where(above, high, torch.where(below, low, values.to(dtype)))
+    # As int64, since torch 2.11 cannot select among wide unsigned integers. -1 wraps back around.
+    high = -1 if dtype == torch.uint64 else info.max
+    return values.to(dtype).long().masked_fill(above, high).masked_fill(below, info.min).to(dtype)
 
 
 def inexact(raw: Tensor, dtype: torch.dtype) -> int | None:
