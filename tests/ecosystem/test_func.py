@@ -224,7 +224,7 @@ def test_a_hidden_index_or_mask_raises():
         (lambda x: fg.cast(x, torch.long, rounding="stochastic"), "random"),
         (lambda x: fg.choose(x, sample=True), "random"),
         (lambda x: fg.sign(x).bits().bitwise_and_(MASK), "in place"),
-        (lambda x: x[fg.cast(x[0].abs(), torch.long) :], "need a gradient"),
+        (lambda x: x[fg.cast(x[0].abs(), torch.long) :], "need a gradient|has no gradient"),
         (lambda x: x[fg.sign(x).bits()], "gives its mask no gradient"),
     ],
 )

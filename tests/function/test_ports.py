@@ -433,7 +433,7 @@ def test_jvp_sees_and_returns_containers():
 
 def test_ctx_is_the_graph_node():
     node = Square.apply(leaf(2)).grad_fn
-    assert (node.name(), node.note) == ("SquareBackward", "kept")
+    assert (type(node).__name__, node.note) == ("SquareBackward", "kept")
 
 
 def test_a_write_to_a_saved_tensor_is_noticed():

@@ -19,8 +19,8 @@ Selector = str | nn.Module | type[nn.Module]
 _BINARY: dict[type, type[nn.Module]] = {nn.Linear: BinaryLinear, nn.Conv2d: BinaryConv2d}
 
 
-def _selected(model: nn.Module, selector: Any) -> list[nn.Module]:
-    named: list[tuple[str, Any]] = list(model.named_modules(remove_duplicate=False))
+def _selected(model: nn.Module, selector: Any) -> list[Any]:
+    named = list(model.named_modules(remove_duplicate=False))
     if isinstance(selector, type):
         return [module for _, module in named if isinstance(module, selector)]
     if not isinstance(selector, (str, nn.Module)):
