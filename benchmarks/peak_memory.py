@@ -1,8 +1,8 @@
 """Peak resident memory while training 16 square layers at batch 64, above that with tiny layers."""
 
-import resource
 import subprocess
 import sys
+from pathlib import Path
 
 import linear
 import torch
@@ -29,7 +29,9 @@ def measure(name: str, size: int = 2048) -> int:
 if __name__ == "__main__":
     if len(sys.argv) == 3:
         train(sys.argv[1], int(sys.argv[2]))
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+        # Not `getrusage`, whose peak a child inherits from its parent.
+        status = Path("/proc/self/status").read_text()
+        print(int(status.split("VmHWM:")[1].split()[0]) * 1024)
     else:
         for contender in ("float32", "lean"):
             print(f"{contender}: {measure(contender) / 2**20:.0f} MiB")
