@@ -116,7 +116,7 @@ def draw(results: dict[str, list[dict[str, float]]], targets: dict[str, float]) 
     axes.set(xscale="log", xlabel="times as fast as stock PyTorch", xlim=(0.25, 100))
     axes.set_xticks([0.5, 1, 2, 5, 10, 20, 50], ["0.5", "1", "2", "5", "10", "20", "50"])
     axes.invert_yaxis()
-    axes.legend(loc="lower right")
+    axes.legend(loc="center right")
     figure.savefig(ROOT / "docs" / "benchmarks.png", dpi=110)
 
 
