@@ -26,15 +26,15 @@ check-native:
 
 # timm's dependencies would replace torch, and the tests need none of them that is not here.
 .venv/timm.stamp: .venv/dev.stamp
-	$(BIN)/pip install -q --no-compile --no-deps timm
+	$(BIN)/pip install -q --no-deps timm
 	touch $@
 
 .venv/torch.stamp:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --no-compile "$(TORCH)"
+	$(BIN)/pip install -q "$(TORCH)"
 	touch $@
 
 # The stem names an extra of pyproject.toml.
 .venv/%.stamp: .venv/torch.stamp $(NATIVE)
-	$(BIN)/pip install -q --no-compile -e ".[$*]"
+	$(BIN)/pip install -q -e ".[$*]"
 	touch $@
