@@ -202,7 +202,7 @@ def aten_op(name: str) -> OpOverload:
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_pass_id() != -1
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

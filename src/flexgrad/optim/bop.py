@@ -1,7 +1,7 @@
 """Bop, the binary optimizer of Helwegen et al. (2019)."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from ..resize.optimizers import stale_error
 from ..tensor import Packed
 from ..tensor.shards import first_row, placed_like
 from .in_backward import UpdateInBackward
-from .parameters import listed, wrong_optimizer
+from .parameters import listed, members, wrong_optimizer
 
 _STATE_DTYPES = (torch.float32, torch.bfloat16, torch.int8)
 
@@ -90,16 +90,13 @@ class Bop(NoticesGradScaler, Optimizer):
             for parameter in group["params"]:
                 UpdateInBackward(self, parameter)
 
-    def _members(self) -> Iterator[tuple[Any, dict[str, Any]]]:
-        return ((parameter, group) for group in self.param_groups for parameter in group["params"])
-
     @_torch.never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        for index, (parameter, group) in enumerate(self._members()):
+        for index, (parameter, group) in enumerate(members(self)):
             if (grad := parameter.grad) is not None:
                 self._update(index, parameter, group, grad)
         self._updated.clear()
@@ -118,7 +115,7 @@ class Bop(NoticesGradScaler, Optimizer):
             )
         if STALE in self.state.get(parameter, ()):
             raise stale_error(self, parameter)
-        for index, (member, group) in enumerate(self._members()):
+        for index, (member, group) in enumerate(members(self)):
             if member is parameter:
                 self._update(index, parameter, group, *gradient)
         self._updated.add(id(parameter))
@@ -160,7 +157,7 @@ class Bop(NoticesGradScaler, Optimizer):
         saved = [index for group in state_dict["param_groups"] for index in group["params"]]
         states = {
             parameter: state_dict["state"][index]
-            for index, (parameter, _) in zip(saved, self._members(), strict=False)
+            for index, (parameter, _) in zip(saved, members(self), strict=False)
             if state_dict["state"].get(index)
         }
         for parameter, state in states.items():

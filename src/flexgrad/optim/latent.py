@@ -13,7 +13,7 @@ from .._torch import local
 from ..tensor import FlexTensor, Ints, Packed
 from ..tensor.dense import stored_values
 from ..tensor.shards import is_sharded, placed_like
-from .parameters import listed, wrong_optimizer
+from .parameters import listed, members, wrong_optimizer
 
 _INNER = "inner_"
 _OWN_KEYS = ("params", "param_names", "init_scale", "clip")
@@ -171,20 +171,17 @@ class Latent(Optimizer):
 
     def _companions(self, parameter: Tensor) -> dict[str, Callable[[Any], Tensor]]:
         """The state that a resize edits in place, each as a function of the new entries."""
-        group = next(group for member, group in self._members() if member is parameter)
+        group = next(group for member, group in members(self) if member is parameter)
         return {"shadow": lambda new: _seed(new, group), "seen": lambda new: new}
 
-    def _members(self) -> list[tuple[Any, dict[str, Any]]]:
-        return [(parameter, group) for group in self.param_groups for parameter in group["params"]]
-
     def _lend_gradients(self) -> None:
-        for parameter, _ in self._members():
+        for parameter, _ in members(self):
             shadow, grad = self.state[parameter]["shadow"], parameter.grad
             shadow.grad = None if grad is None else grad.to(shadow.dtype)
 
     @torch.no_grad()
     def _publish_all(self, only_stepped: bool) -> None:
-        for parameter, group in self._members():
+        for parameter, group in members(self):
             state = self.state[parameter]
             if not only_stepped or state["shadow"].grad is not None:
                 _publish(parameter, state["shadow"], group)
@@ -192,7 +189,7 @@ class Latent(Optimizer):
 
     @_torch.never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        for parameter, group in self._members():
+        for parameter, group in members(self):
             self._reseed(parameter, group)
         for group, inner in zip(self.param_groups, self.optimizer.param_groups, strict=True):
             inner.update(_options(group))
@@ -214,7 +211,7 @@ class Latent(Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        for parameter, group in self._members():
+        for parameter, group in members(self):
             self._reseed(parameter, group)
         saved = super().state_dict()
         if not _torch.checkpoint_is_collecting():
@@ -227,7 +224,7 @@ class Latent(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         saved = [index for group in state_dict["param_groups"] for index in group["params"]]
-        parameters = [parameter for parameter, _ in self._members()]
+        parameters = [parameter for parameter, _ in members(self)]
         shadows = [state_dict["state"].get(index, {}).get("shadow") for index in saved]
         if [p.shape for p in parameters] != [getattr(s, "shape", None) for s in shadows]:
             raise ValueError(
