@@ -1,0 +1,116 @@
+"""Operators and their schemas, and the two levels at which a subclass meets them."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._pytree import tree_leaves
+
+from .autograd import transforms_are_active
+
+function_mode_is_active = torch._C._is_torch_function_mode_enabled
+function_rules_are_on = torch._C._is_torch_function_enabled
+with_function_rules = torch._C._EnableTorchFunction
+without_function_rules = torch._C.DisableTorchFunctionSubclass
+without_autocast = torch._C._DisableAutocast
+pad_sequence = torch._C._nn.pad_sequence
+native_pad = torch._C._nn.pad  # where dynamo ends up, since it looks inside `F.pad`
+
+
+def aten_op(name: str) -> OpOverload:
+    """Look up an operator such as "_to_copy.default"."""
+    packet, overload = name.split(".")
+    return getattr(getattr(torch.ops.aten, packet), overload)
+
+
+def operator_name(func: object) -> str | None:
+    """The "namespace::name" of an operator, an overload or a `custom_op`; else None."""
+    func = getattr(func, "_opoverload", func)
+    if isinstance(func, OpOverload):
+        func = func.overloadpacket
+    return func._qualified_op_name if isinstance(func, OpOverloadPacket) else None
+
+
+@cache
+def is_composite(op: OpOverload) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+
+
+def run_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def returns_view(op: OpOverload) -> bool:
+    return op.is_view
+
+
+def names_a_view(name: str) -> bool:
+    """Whether the ATen operator of this name may return a view of its first argument."""
+    aliases = (
+        schema.arguments[0].alias_info
+        for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+        if schema.arguments and isinstance(schema.arguments[0].type, torch.TensorType)
+    )
+    return any(alias is not None and not alias.is_write for alias in aliases)
+
+
+@cache
+def changes_geometry(name: str) -> bool:
+    """Whether this in-place method changes a tensor's shape or storage, and not its values."""
+    packet = getattr(torch.ops.aten, name, None)
+    return packet is not None and any(
+        torch.Tag.inplace_view in getattr(packet, overload).tags for overload in packet.overloads()
+    )
+
+
+def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    if not op._schema.is_mutable:
+        return []
+    return tree_leaves(
+        [
+            args[position] if position < len(args) else kwargs.get(argument.name)
+            for position, argument in enumerate(op._schema.arguments)
+            if argument.alias_info is not None and argument.alias_info.is_write
+        ]
+    )
+
+
+def can_skip_dispatcher(tensor: torch.Tensor) -> bool:
+    """Whether this is plain CPU memory that no mode, transform, tracer or profiler is watching."""
+    return tensor.is_cpu and not (
+        torch._C._dispatch_isTensorSubclassLike(tensor)
+        or tensor.is_neg()
+        or tensor.is_quantized
+        or tensor._is_zerotensor()
+        or torch._C._is_tracing()
+        or transforms_are_active()
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+class DispatchWatcher(torch.utils._python_dispatch.TorchDispatchMode):
+    """Hands `watch(op, args, kwargs)` the ops that reach the dispatcher, without loading dynamo."""
+
+    def __init__(self, watch: Any) -> None:
+        super().__init__()
+        self.watch = watch
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self.watch(func, args, kwargs or {})
+
+    def unwatched(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Call `func` with this mode off, if it is the innermost one."""
+        if torch.utils._python_dispatch._get_current_dispatch_mode() is not self:
+            return func(*args, **kwargs)
+        torch._C._pop_torch_dispatch_stack(None)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            torch._C._push_on_torch_dispatch_stack(self)
