@@ -1,13 +1,41 @@
+import pickle
 import subprocess
 import sys
 
+import pytest
 
-def test_import_loads_nothing_heavy():
-    script = (
-        "import sys, torch; before = set(sys.modules); import flexgrad; "
-        "print(*sorted(set(sys.modules) - before))"
-    )
-    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+import flexgrad as fg
+
+SCRIPT = """
+import gc, sys, torch
+
+before, collections = set(sys.modules), []
+gc.callbacks.append(lambda phase, info: collections.append(info["generation"]))
+import flexgrad as fg
+print(*sorted(set(sys.modules) - before))
+assert gc.isenabled() and 2 not in collections
+
+assert {"graph", "trace"} <= set(dir(fg))
+assert fg.trace is fg.graph.trace and callable(fg.graph.rule)
+
+gc.disable()
+import importlib
+importlib.reload(fg)
+assert not gc.isenabled()
+"""
+
+
+def test_import_loads_nothing_heavy_and_leaves_the_collector_as_it_was():
+    loaded = subprocess.check_output([sys.executable, "-c", SCRIPT], text=True).split()
     assert "flexgrad.kernels" in loaded
     heavy = ("torch._dynamo", "torch._inductor", "torch.distributed.fsdp", "triton", "sympy")
-    assert [name for name in loaded if name.startswith(heavy)] == []
+    assert [name for name in loaded if name.startswith((*heavy, "flexgrad.graph"))] == []
+
+
+def test_lazy_names_act_like_the_others():
+    names = {}
+    exec("from flexgrad import *", names)
+    assert names["graph"] is sys.modules["flexgrad.graph"]
+    assert pickle.loads(pickle.dumps(names["trace"])) is fg.graph.trace
+    with pytest.raises(AttributeError, match="'flexgrad' has no attribute 'trance'"):
+        _ = fg.trance

@@ -1,28 +1,55 @@
 """PyTorch tensors whose storage, gradient and shape are independent."""
 
-from . import distributed as _distributed  # noqa: F401  (it registers rules)
-from . import extend, graph, nn, optim
-from .function import Function, gradcheck
-from .graph import trace
-from .kernels import kernel_path
-from .memory import summary
-from .ops import argmax, cast, choose, pack, sign
-from .optim.parameters import partition
-from .resize import grow, load_state_dict, register_layer, reindex, replace, reset_state, shrink
-from .tensor import (
-    Bits,
-    FlexTensor,
-    Floats,
-    Ints,
-    OneHot,
-    Signs,
-    bits,
-    fallback,
-    ints,
-    one_hot,
-    wrap,
-)
-from .tensor.plain_state import from_plain, to_plain
+import gc as _gc
+import importlib as _importlib
+import typing as _typing
+
+import torch as _pytorch  # noqa: F401  (its import runs with the collector as the user set it)
+
+# Nothing made here is garbage, and a collection would walk all that torch's import has made.
+_collecting = _gc.isenabled()
+_gc.disable()
+try:
+    from . import distributed as _distributed  # noqa: F401  (it registers rules)
+    from . import extend, nn, optim
+    from .function import Function, gradcheck
+    from .kernels import kernel_path
+    from .memory import summary
+    from .ops import argmax, cast, choose, pack, sign
+    from .optim.parameters import partition
+    from .resize import grow, load_state_dict, register_layer, reindex, replace, reset_state, shrink
+    from .tensor import (
+        Bits,
+        FlexTensor,
+        Floats,
+        Ints,
+        OneHot,
+        Signs,
+        bits,
+        fallback,
+        ints,
+        one_hot,
+        wrap,
+    )
+    from .tensor.plain_state import from_plain, to_plain
+finally:
+    if _collecting:
+        _gc.enable()
+
+if _typing.TYPE_CHECKING:
+    from . import graph
+    from .graph import trace
+else:
+    # Most programs never trace a model, so the first use pays for that package.
+    def __getattr__(name: str) -> object:
+        if name not in ("graph", "trace"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()["trace"] = _importlib.import_module(".graph", __name__).trace
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Bits",
