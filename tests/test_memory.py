@@ -43,6 +43,17 @@ def test_ties_buffers_and_sparse_gradients():
     assert fg.summary(model).total[2:] == (41, 149, 8 + 16, 0)
 
 
+def test_state_counts_once_however_often_its_optimizer_is_given():
+    layer = nn.Linear(8, 4, bias=False)
+    sgd, other, wrapper = (torch.optim.SGD(layer.parameters(), momentum=0.9) for _ in range(3))
+    wrapper.state = sgd.state
+    layer(torch.ones(8)).sum().backward()
+    sgd.step()
+    other.step()
+    assert fg.summary(layer, [sgd, sgd, wrapper]).total.state == 128
+    assert fg.summary(layer, [sgd, other, sgd]).total.state == 256
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match="`model`"):
         fg.summary([])

@@ -69,8 +69,8 @@ def _state_of(optimizer: Optimizer, parameter: Tensor) -> Iterator[Any]:
 def summary(model: nn.Module, optimizer: Optimizer | Iterable[Optimizer] | None = None) -> Summary:
     """Count the bytes that each layer holds now, in storage, gradients and optimizer state.
 
-    A shared tensor counts once, for its first layer. Gradients and state exist only after a step.
-    Of a sharded tensor, only this rank's part counts.
+    A shared tensor counts once, for its first layer, and so does a repeated optimizer. Gradients
+    and state exist only after a step. Of a sharded tensor, only this rank's part counts.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be an nn.Module, not {type(model).__name__}.")
@@ -78,6 +78,8 @@ def summary(model: nn.Module, optimizer: Optimizer | Iterable[Optimizer] | None 
     optimizers: list[Any] = [entry for entry in given if entry is not None]
     if not all(isinstance(entry, Optimizer) for entry in optimizers):
         raise TypeError(f"`optimizer` must be an optimizer or a list of them, not {optimizer!r}.")
+    # Wrappers, such as Lightning's and Accelerate's, share the state of the optimizer inside.
+    optimizers = list({id(entry.state): entry for entry in optimizers}.values())
     rows: list[Row] = []
     counted: set[int] = set()
     for name, module in model.named_modules():
