@@ -1,3 +1,4 @@
+import collections
 import json
 
 import pytest
@@ -41,6 +42,33 @@ def test_a_model_is_saved_at_its_packed_size(tmp_path):
     assert path.stat().st_size < 8192 + 1024
     other.load_state_dict(fg.from_plain(safetensors.torch.load_file(path)))
     assert torch.equal(other[0].weight.raw, model[0].weight.raw)
+
+
+def test_nested_containers_keep_their_shape_and_types():
+    layer = fg.nn.BinaryLinear(40, 3)
+    latent = fg.optim.Latent(layer.parameters(), torch.optim.Adam)
+    Pair = collections.namedtuple("Pair", "mask count")
+    run = {
+        "model": layer.state_dict(),
+        "optimizers": [latent.state_dict()],
+        "pair": Pair(fg.pack(torch.rand(9) < 0.5), 3),
+        "options": collections.defaultdict(list, sizes=torch.Size([2])),
+        7: {0: fg.ints(torch.arange(3)), 1: None},
+    }
+    flatten = torch.utils._pytree.tree_flatten_with_path
+    before, structure = flatten(run)
+    plain = fg.to_plain(run)
+    assert sum(isinstance(leaf, fg.FlexTensor) for _, leaf in before) == 4
+    assert not any(isinstance(leaf, fg.FlexTensor) for _, leaf in flatten(plain)[0])
+    assert plain["options"] is run["options"] and flatten(run)[1] == structure
+
+    loaded = fg.from_plain(plain)
+    assert type(loaded["pair"]) is Pair and loaded["model"]._metadata == run["model"]._metadata
+    after = dict(flatten(loaded)[0])
+    assert after.keys() == dict(before).keys()
+    for path, leaf in before:
+        assert type(after[path]) is type(leaf)
+        assert after[path] is leaf or as_bytes(after[path]) == as_bytes(leaf)
 
 
 def test_saving_without_to_plain_names_it():
