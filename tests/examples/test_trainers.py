@@ -13,3 +13,10 @@ def test_lightning(run):
 
 def test_hugging_face_trainer(run):
     assert run("with_trainer.py")[-3:] == ["2 heads, 80 hidden units", "after 5, 6: 7", RESUMED]
+
+
+def test_hugging_face_trainer_with_packed_weights(run):
+    sizes, *rest = run("with_trainer_packed.py")[-3:]
+    saved, as_floats = (int(word) for word in sizes.split() if word.isdigit())
+    assert saved < 0.55 * as_floats
+    assert rest == ["after 5, 6: 7", RESUMED]
