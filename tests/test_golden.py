@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import flexgrad as fg
 
@@ -59,3 +61,20 @@ def test_a_resized_run_resumes():
     assert (model[0].num_embeddings, model[0].padding_idx, model[1].out_features) == (5, 2, 3)
     step(model, optimizers, 4)
     torch.testing.assert_close([(p + 0).detach() for p in model.parameters()], saved["next"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_brings_its_ages():
+    """Adam took three steps with two rows, and then the layer gained a third."""
+    layer = nn.Linear(2, 3, bias=False)
+    state = get_optimizer_state_dict(layer, torch.optim.Adam(layer.parameters()))
+    dcp.load(state, checkpoint_id=GOLDEN / "ages-1.dcp")
+    assert state["state"]["weight"]["flexgrad_ages"].labels[0].tolist() == [[0], [0], [3]]
+    assert state["param_groups"][0]["params"] == ["weight"]
+
+
+def test_nested_plain_tensors():
+    saved = fg.from_plain(torch.load(GOLDEN / "nested-1.pt"))
+    bits, ints = saved["list"][0], saved["by_index"][4]
+    assert (type(bits), bits.tolist()) == (fg.Bits, [1, 0, 1])
+    assert (type(ints), ints.tolist()) == (fg.Ints, [5, -6])

@@ -202,9 +202,9 @@ def test_a_full_state_dict_is_packed_and_loads_into_shards(broadcast):
     assert_same(model, network())
 
 
-@pytest.mark.parametrize("kind", ["bop-int8", "latent"])
+@pytest.mark.parametrize(("kind", "by_name"), [("bop-int8", True), ("latent", False)])
 @on_two_ranks
-def test_a_resized_run_resumes_with_the_ages_of_its_entries(kind, tmp_path):
+def test_a_resized_run_resumes_with_the_ages_of_its_entries(kind, by_name, tmp_path):
     model = sharded(network())
     optimizers = optimizers_for(model, kind)
     train(model, optimizers, range(3), shared=True)
@@ -224,7 +224,7 @@ def test_a_resized_run_resumes_with_the_ages_of_its_entries(kind, tmp_path):
     optimizers = optimizers_for(sharded(resumed), kind)
     states = get_optimizer_state_dict(resumed, optimizers)
     for *_, name, key in metadata.planner_data.values():
-        if str(key).endswith("flexgrad_ages"):
+        if by_name and str(key).endswith("flexgrad_ages"):
             states["state"][name][key] = None
     dcp.load({"optim": states}, checkpoint_id=tmp_path / "run")
     set_optimizer_state_dict(resumed, optimizers, states)

@@ -86,6 +86,10 @@ from .optimizers import hook_just_after_step as hook_just_after_step
 from .optimizers import hook_just_before_step as hook_just_before_step
 from .optimizers import restart_lbfgs as restart_lbfgs
 from .optimizers import step_copy as step_copy
+from .planners import element_at as element_at
+from .planners import leaf_being_loaded as leaf_being_loaded
+from .planners import leaves_being_saved as leaves_being_saved
+from .planners import pickled_write_item as pickled_write_item
 from .wrappers import assign_wrapper as assign_wrapper
 from .wrappers import can_assign_data as can_assign_data
 from .wrappers import collate_functions as collate_functions

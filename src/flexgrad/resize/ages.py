@@ -16,13 +16,14 @@ from torch import Tensor
 
 from . import census
 from .edit import AnyEdit, GroupedEdit
+from .riders import Rider
 from .tensors import edited
 
 AGES = "flexgrad_ages"
 STALE = "flexgrad_stale"
 
 
-class Stale:
+class Stale(Rider):
     """Marks state that missed an edit of its parameter."""
 
     def __init__(self) -> None:
@@ -35,7 +36,7 @@ class Stale:
         return "Stale()"
 
 
-class Ages:
+class Ages(Rider):
     """Which entries of a parameter joined the optimizer late, and when. Never changed in place.
 
     `labels[dim]` broadcasts to the parameter. An entry's label is the largest over the dims: 0

@@ -1,0 +1,98 @@
+"""A plain `dcp.load` must bring back flexgrad's own optimizer state, which no target asks for."""
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+
+import flexgrad as fg
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+OPTIMIZERS = {
+    "adam": lambda params: torch.optim.Adam(params, lr=0.1),
+    "dampened": lambda params: torch.optim.SGD(params, lr=0.1, momentum=0.9, dampening=0.5),
+}
+
+
+def train(layer, optimizer, steps):
+    for step in steps:
+        optimizer.zero_grad()
+        layer(torch.arange(3.0) - step).sin().sum().backward()
+        optimizer.step()
+
+
+def grown(make=OPTIMIZERS["adam"]):
+    layer = nn.Linear(3, 2)
+    optimizer = make(layer.parameters())
+    train(layer, optimizer, range(3))
+    fg.grow(layer, 2, optimizer=optimizer)
+    return layer, optimizer
+
+
+def state_of(layer, optimizer):
+    return {"model": layer.state_dict(), "runs": [get_optimizer_state_dict(layer, optimizer)]}
+
+
+def resume(folder, make, size=4):
+    layer = nn.Linear(3, size)
+    optimizer = make(layer.parameters())
+    state = state_of(layer, optimizer)
+    dcp.load(state, checkpoint_id=folder)
+    assert state["runs"][0]["param_groups"][0]["params"] == ["weight", "bias"]
+    set_optimizer_state_dict(layer, optimizer, state["runs"][0])
+    return layer, optimizer
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("background", [False, True])
+def test_a_plain_load_resumes_exactly(name, background, tmp_path):
+    layer, optimizer = grown(OPTIMIZERS[name])
+    state = state_of(layer, optimizer)
+    if background:
+        dcp.async_save(state, checkpoint_id=tmp_path / "first", no_dist=True).result()
+    else:
+        dcp.save(state, checkpoint_id=tmp_path / "first")
+    assert state["runs"][0]["param_groups"][0]["params"] == ["weight", "bias"]
+    # What was loaded can be saved again before any step.
+    between = resume(tmp_path / "first", OPTIMIZERS[name])
+    dcp.save(state_of(*between), checkpoint_id=tmp_path / "second")
+    resumed, its_optimizer = resume(tmp_path / "second", OPTIMIZERS[name])
+    train(layer, optimizer, range(3, 6))
+    train(resumed, its_optimizer, range(3, 6))
+    assert torch.equal(resumed.weight, layer.weight) and torch.equal(resumed.bias, layer.bias)
+
+
+def test_state_that_missed_an_edit_still_refuses_to_step(tmp_path):
+    layer = nn.Linear(3, 2)
+    optimizer = torch.optim.Adam(layer.parameters())
+    train(layer, optimizer, range(1))
+    fg.reindex(layer, [1, 0])
+    dcp.save(state_of(layer, optimizer), checkpoint_id=tmp_path)
+    with pytest.raises(RuntimeError, match="optimizer="):
+        train(*resume(tmp_path, torch.optim.Adam, size=2), range(1))
+
+
+def test_a_checkpoint_converts_to_one_file(tmp_path):
+    dcp.save(state_of(*grown()), checkpoint_id=tmp_path)
+    dcp_to_torch_save(tmp_path, tmp_path / "one.pt")
+    (saved,) = torch.load(tmp_path / "one.pt")["runs"]
+    assert saved["param_groups"][0]["params"] == ["weight", "bias"]
+    assert "flexgrad_ages" in saved["state"]["weight"]
+
+
+def test_a_planner_that_cannot_take_the_ages_warns(tmp_path):
+    class Reader(dcp.DefaultLoadPlanner):
+        def load_bytes(self, item, value):
+            torch.load(value, weights_only=False)
+
+    dcp.save(state_of(*grown()), checkpoint_id=tmp_path)
+    layer = nn.Linear(3, 4)
+    state = state_of(layer, torch.optim.Adam(layer.parameters()))
+    with pytest.warns(UserWarning, match="ages of young entries"):
+        dcp.load(state, checkpoint_id=tmp_path, planner=Reader())
