@@ -416,3 +416,26 @@ def test_a_bias_that_is_never_used_follows_its_weight():
         fg.trace(model, torch.randn(2, 3)).shrink(model.a, [0])
     fg.load_state_dict(fresh, model.state_dict())
     assert torch.equal(fresh.a.bias, bias)
+
+
+def test_a_warning_that_is_an_error_changes_nothing():
+    model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 2))
+    adam, x = torch.optim.Adam(model.parameters()), torch.randn(3, 4)
+    model(x).sum().backward()
+    adam.step()
+    graph = fg.trace(model, x)
+    with unchanged(model), silent(), pytest.raises(UserWarning, match="mixes all units"):
+        graph.grow(model[0], 2, optimizer=adam)
+    adam.step()
+    with pytest.warns(UserWarning, match="mixes all units") as caught:
+        graph.grow(model[0], 2, optimizer=adam)
+    assert caught[0].filename == __file__ and model[2].in_features == 10
+
+
+def test_constant_weights_may_steer_the_run():
+    def forward(m, x):
+        hidden = m.a(x)
+        return m.b(hidden.flip(1) if torch.nn.functional.linear(x, m.ones).any() else hidden)
+
+    model = Net(forward, a=nn.Linear(4, 8), b=nn.Linear(8, 2), ones=torch.ones(1, 4))
+    assert "`flip`" in fg.trace(model, torch.ones(2, 4)).group(model.a).pins[0]

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from graph.support import Net, count, masked, scrambled, silent
+from graph.support import Net, count, masked, scrambled, silent, unchanged
 from graph.timm_models import import_timm
 from torch import nn
 from torch.nn.utils import rnn
@@ -241,8 +241,12 @@ def test_a_config_follows_where_all_sizes_coincide(kind, name):
 
 def test_a_config_that_could_not_be_saved_is_reported():
     model = hub("llama", "CausalLM", **GROUPED)
+    graph = fg.trace(model, IDS)
+    with unchanged(model), silent(), pytest.raises(UserWarning, match=INVALID):
+        graph.prune(0.25, ignore=model.model.embed_tokens)
+    assert model.config.num_attention_heads == 8
     with pytest.warns(UserWarning, match=INVALID):
-        fg.trace(model, IDS).prune(0.25, ignore=model.model.embed_tokens)
+        graph.prune(0.25, ignore=model.model.embed_tokens)
 
 
 def test_the_heads_of_multihead_attention_are_pinned():

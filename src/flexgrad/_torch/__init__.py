@@ -77,9 +77,12 @@ from .distributed import mute_fsdp_hooks as mute_fsdp_hooks
 from .distributed import rebuild_reducer as rebuild_reducer
 from .distributed import start_state as start_state
 from .distributed import waiting_ops as waiting_ops
+from .modules import CHILD_TABLE as CHILD_TABLE
 from .modules import NoticesNewTensors as NoticesNewTensors
 from .modules import buffer_table as buffer_table
 from .modules import copy_module as copy_module
+from .modules import parameter_table as parameter_table
+from .modules import saved_tensor as saved_tensor
 from .modules import saved_tensors as saved_tensors
 from .optimizers import NoticesGradScaler as NoticesGradScaler
 from .optimizers import hook_just_after_step as hook_just_after_step

@@ -46,6 +46,19 @@ def buffer_table(module: torch.nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def parameter_table(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | None]:
+    return module._parameters
+
+
+# The attribute that holds a module's children, where `Module.__getattr__` looks last.
+CHILD_TABLE = "_modules"
+
+
+def saved_tensor(module: torch.nn.Module, name: str) -> Any:
+    """The module's own parameter or buffer, several times faster than by `getattr`."""
+    return (module._parameters if name in module._parameters else module._buffers)[name]
+
+
 def saved_tensors(module: torch.nn.Module) -> list[tuple[str, Tensor]]:
     """The module's own parameters, and those of its buffers that its state dict holds."""
     unsaved = module._non_persistent_buffers_set

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,6 +17,7 @@ from .group import Group, Report
 from .growing import Growth, units_to_add
 from .importance import Importance, Scorer
 from .structure import Structure
+from .warn import warn
 
 Layer = nn.Module | Tensor | str
 
@@ -89,10 +89,8 @@ class Graph:
             growth = Growth(self._structure, *units_to_add(self._structure, group, count))
             self._warn_of_unreached([growth.atom])
             report.added[group.name] = growth.edit(group._dim).new.tolist()
-            report.notes = growth.apply(optimizer, also)
+            report.notes = growth.apply(group.name, optimizer, also)
             report.parameters_after = self._parameters()
-        if report.notes:
-            warnings.warn(f"Growing {group.name}: {' '.join(report.notes)}", stacklevel=3)
         return report
 
     @collective(_model)
@@ -146,7 +144,7 @@ class Graph:
             if gone.size:
                 report.removed[group.name] = gone.tolist()
         if removal:
-            self._warn_of_unreached(removal, stacklevel=5)
+            self._warn_of_unreached(removal)
             shrinking.remove(self._structure, removal, optimizer, also)
             report.parameters_after = self._parameters()
         return report
@@ -184,18 +182,17 @@ class Graph:
                 kept += map(structure.outputs_of, layers)
         return {atom for dim in kept if dim for atom in dims.atoms(dim)}
 
-    def _warn_of_unreached(self, atoms: Iterable[Atom], stacklevel: int = 4) -> None:
+    def _warn_of_unreached(self, atoms: Iterable[Atom]) -> None:
         structure = self._structure
         unreached = [s for s in structure.record.slots if s.is_parameter and not s.reached]
         if not unreached:
             return
         sizes = {dims.size(s.span(axis)) for s, axis in structure.touched(dict.fromkeys(atoms))}
         if names := [slot.path for slot in unreached if sizes & set(slot.tensor.shape)]:
-            warnings.warn(
+            warn(
                 f"The example never reached {', '.join(names[:3])}{', ...' * (len(names) > 3)}. "
                 "They stay as they are, though a dim of their size is edited. If they are tied to "
-                "it, trace with an input that runs them.",
-                stacklevel=stacklevel,
+                "it, trace with an input that runs them."
             )
 
 

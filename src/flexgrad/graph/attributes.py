@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
+import functools
+import re
 from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
@@ -21,6 +22,9 @@ from .sizes import Attribute, Equation, Expression, Ledger, Size, expression, pl
 _INPUT_SIZES = ("in_features", "in_channels", "num_embeddings")
 _OUTPUT_SIZES = ("out_features", "out_channels", "embedding_dim", "num_features", "num_channels")
 _PLAIN = {dict, OrderedDict, set, bool, float, str, type(None)}
+# No edit changes these, and they are most of the integers in a convolutional network.
+_GEOMETRY = re.compile("kernel_size|stride|padding|dilation")
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NAMED: dict[str, dict[type, Callable[[Any], int]]] = {}
 
 
@@ -59,12 +63,15 @@ def _is_config(name: str, held: Any) -> bool:
     return dataclasses.is_dataclass(held) or "config" in f"{name} {type(held).__name__}".lower()
 
 
-def find_attributes(model: nn.Module) -> list[Attribute]:
+def find_attributes(modules: Iterable[nn.Module]) -> list[Attribute]:
     found: list[Attribute] = []
     configs: set[int] = set()
 
     def collect(owner: Any, module: nn.Module, prefix: str) -> None:
+        convolves = isinstance(owner, _CONVOLUTIONS)
         for name, held in vars(owner).items():
+            if type(held) in _PLAIN or (convolves and _GEOMETRY.search(name)):
+                continue
             if type(held) is int:
                 found.append(Attribute(owner, name, None, module, prefix + name))
             elif type(held) in (tuple, list, torch.Size):
@@ -72,11 +79,11 @@ def find_attributes(model: nn.Module) -> list[Attribute]:
                     found.extend(
                         Attribute(owner, name, i, module, prefix + name) for i in range(len(held))
                     )
-            elif type(held) not in _PLAIN and id(held) not in configs and _is_config(name, held):
+            elif id(held) not in configs and _is_config(name, held):
                 configs.add(id(held))
                 collect(held, module, f"{prefix}{name}.")
 
-    for module in model.modules():
+    for module in modules:
         collect(module, module, "")
     # What cannot be assigned stays a constant, and pins what it sizes.
     return [attribute for attribute in found if not _is_frozen(attribute.owner)]
@@ -86,17 +93,16 @@ def _is_frozen(owner: Any) -> bool:
     return getattr(getattr(type(owner), "__dataclass_params__", None), "frozen", False)
 
 
-def warn_of_invalid(configs: Iterable[Any]) -> None:
-    """Say now what `save_pretrained` would only say at the next checkpoint."""
+def invalid(configs: Iterable[Any]) -> Iterator[str]:
+    """What `save_pretrained` would only say at the next checkpoint."""
     for config in configs:
         try:
             getattr(config, "validate", bool)()
         except Exception as error:
-            warnings.warn(
+            yield (
                 f"The edited {type(config).__name__} fails its own validation, so "
                 "`save_pretrained` will refuse it. Save `model.state_dict()` and load it with "
-                f"`fg.load_state_dict`, or choose sizes that it accepts. {error}",
-                stacklevel=7,
+                f"`fg.load_state_dict`, or choose sizes that it accepts. {error}"
             )
 
 
@@ -120,13 +126,18 @@ def tracked(held: list[Attribute], ledger: Ledger) -> Iterator[None]:
             state[name] = value
 
 
-def layer_keeps(attribute: Attribute) -> bool:
-    """Whether this is a size that a known layer reads off its own tensors after an edit."""
-    layer = attribute.owner
-    rule = rule_for(layer) if layer is attribute.module else None
-    if rule is None or attribute.name not in rule.sizes(layer):
-        return False
-    return attribute.name != "groups" or 1 < layer.groups == layer.in_channels == layer.out_channels
+def kept_by_layers(held: Iterable[Attribute]) -> set[Attribute]:
+    """The sizes that known layers read off their own tensors after an edit."""
+
+    @functools.cache
+    def names(layer: Any) -> set[str]:
+        rule = rule_for(layer)
+        sizes = set(rule.sizes(layer) if rule else ())
+        if "groups" in sizes and not 1 < layer.groups == layer.in_channels == layer.out_channels:
+            sizes.remove("groups")
+        return sizes
+
+    return {a for a in held if a.owner is a.module and a.name in names(a.owner)}
 
 
 def layer_equations(used: set[Attribute], slots: list[Slot]) -> Iterator[Equation]:
@@ -135,7 +146,7 @@ def layer_equations(used: set[Attribute], slots: list[Slot]) -> Iterator[Equatio
     for attribute in used:
         layer = attribute.owner
         rule = rule_for(layer) if attribute.index is None and layer is attribute.module else None
-        depthwise = attribute.name == "groups" and layer_keeps(attribute)
+        depthwise = attribute.name == "groups" and kept_by_layers([attribute])
         if rule is None or not (depthwise or attribute.name in (*_INPUT_SIZES, *_OUTPUT_SIZES)):
             continue
         side = rule.sides(layer).get("in" if attribute.name in _INPUT_SIZES else "out")

@@ -18,6 +18,7 @@ from .dims import Atom, Dim
 from .group import Group
 from .record import Slot
 from .structure import Structure
+from .warn import warn
 
 
 def units_to_add(structure: Structure, group: Group, count: int) -> tuple[Atom, int]:
@@ -72,11 +73,12 @@ class Growth:
         source = torch.from_numpy(layout.locate(dim, self.atom, self.pick))
         return Edit.gather(dims.size(dim), source, axis)
 
-    def apply(self, optimizer: Any, also: Any) -> list[str]:
+    def apply(self, name: str, optimizer: Any, also: Any) -> list[str]:
         """Grow, and say what kept the outputs from staying the same."""
         structure, transaction = self.structure, Transaction()
         before = structure.run(values=True, edited=False)
-        survivors = [[self.edit(dim).destinations() for dim in s] for s in structure.record.outputs]
+        outputs = structure.record.runs[0].outputs
+        survivors = [[self.edit(dim).destinations() for dim in shape] for shape in outputs]
         # Zeros go in last, so that they also cover the corner of new rows and new columns.
         for slot, axis in sorted(structure.uses[self.atom], key=self.outgoing.__contains__):
             edit = self.edit(slot.dims[axis], axis)
@@ -84,15 +86,15 @@ class Growth:
                 values = self._values(slot, edit, transaction.contents(slot.tensor))
             transaction.edit(slot.tensor, edit.filled(values))
         sizes = {self.atom: self.atom.size + self.count}
-        changes: list[float] = []
-        structure.commit(
-            transaction,
-            sizes,
-            optimizer,
-            also,
-            judge=lambda after: changes.append(_change(before, after, survivors)),
-        )
-        return self._notes(*changes)
+        notes: list[str] = []
+
+        def judge(after: list[Tensor]) -> None:
+            notes.extend(self._notes(_change(before, after, survivors)))
+            if notes:
+                warn(f"Growing {name}: {' '.join(notes)}")
+
+        structure.commit(transaction, sizes, optimizer, also, judge)
+        return notes
 
     def _values(self, slot: Slot, edit: Edit, contents: Tensor) -> Tensor | float:
         binary = self.outgoing.get((slot, edit.dim))

@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .. import _torch
 from .tensor_map import TensorMap
+from .writes import in_place
 
 # The argument whose dim 0 is a batch. The next one is the weight.
 _PRODUCTS = {"linear": 0, "addmm": 1} | {
@@ -22,23 +24,38 @@ class NeedsValues(BaseException):
 class Hollow:
     def __init__(self) -> None:
         self._made: TensorMap[bool] = TensorMap()
+        self._zeros: dict[tuple[Any, ...], Tensor] = {}
 
     def __call__(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         at = _PRODUCTS.get(name, 0)
         if name in _PRODUCTS:
             skip = len(args) > at + 1 and _is_batched(*args[at : at + 2])
+        elif name == "add":
+            skip = len(args) == 2 and not kwargs and self._are_alike(*args)
         else:
             skip = name in (*_KEEP_SHAPE, "max_pool2d") and bool(args and self._made.get(args[0]))
         if not skip:
             return func(*args, **kwargs)
         batch = args[at]
-        if name in _KEEP_SHAPE:
-            result = batch.detach()
+        if name in _KEEP_SHAPE or name == "add":
+            result = batch if in_place(func, kwargs) else batch.detach()
         else:
             empty = func(*args[:at], batch[:0], *args[at + 1 :], **kwargs)
-            result = empty.new_zeros(len(batch), *empty.shape[1:])
+            result = self._filled(empty, batch.shape[0])
         self._made[result] = True
         return result
+
+    def _are_alike(self, a: Any, b: Any) -> bool:
+        made = self._made.get(a) and self._made.get(b)
+        return bool(made) and a.shape == b.shape and a.dtype == b.dtype
+
+    def _filled(self, empty: Tensor, count: int) -> Tensor:
+        """Results of one shape share their zeros, until the model writes to those."""
+        _, *shape = empty.shape
+        zeros = self._zeros.get(key := (empty.dtype, count, *shape))
+        if zeros is None or zeros.is_inference() or _torch.version(zeros):
+            zeros = self._zeros[key] = empty.new_zeros(count, *shape)
+        return zeros.detach()
 
 
 def _is_batched(batch: Any, weight: Any) -> bool:

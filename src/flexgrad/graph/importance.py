@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -54,51 +54,49 @@ class Scorer:
                     f'`importance="taylor"` needs gradients, and {group.name} has none. Call '
                     "backward() first, or put frozen layers in `ignore`."
                 )
-        scores = np.zeros(group.size)
-        positions = functools.cache(group._positions)
+        sums = defaultdict(list)
         for slot, axis in uses:
-            at = positions(dims.find(slot.span(axis)))
-            scores += np.abs(self._sums(slot, axis)[at].sum(axis=1))
+            sums[dims.find(slot.span(axis))].append(self._sums(slot, axis))
+        scores = np.zeros(group.size)
+        for dim, found in sums.items():
+            table = np.array(found, dtype=np.float64)
+            scores += np.abs(table[:, group._positions(dim)].sum(axis=2)).sum(axis=0)
         scores = np.sqrt(scores) if self.importance == "l2" else scores
         return scores / (scores.mean() or 1)
 
     def _sums(self, slot: Slot, axis: int) -> np.ndarray:
         """For each entry along `slot.span(axis)`, the sum of its weights' terms."""
         if slot not in self._margins:
-            with torch.no_grad():
-                self._margins[slot] = self._sum_margins(slot)
+            self._margins[slot] = self._sum_margins(slot)
         rows, rest = self._margins[slot]
         if axis == 0:
             return rows
-        others = tuple(
-            i for i in range(rest.ndim) if i != axis and (i or not slot.grouped or axis > 1)
-        )
-        return rest.sum(axis=others).ravel()
+        kept = [0, 1] if slot.grouped and axis == 1 else [axis]
+        return np.einsum(rest, list(range(rest.ndim)), kept).ravel()
 
     def _sum_margins(self, slot: Slot) -> tuple[np.ndarray, np.ndarray]:
         """The sum of each row, and the sum over the rows of each group, in one pass."""
         weight = plain(slot.tensor.detach())
-        grad = slot.tensor.grad.to_dense() if self.importance == "taylor" else None  # type: ignore[union-attr]
-        dtype = torch.promote_types(weight.real.dtype, torch.float32)
-
-        def terms(rows: slice) -> Tensor:
-            part = weight[rows].abs() if weight.is_complex() else weight[rows].to(dtype)
-            if grad is not None:
-                return part * grad[rows].real
-            return part.abs() if self.importance == "l1" else part * part
-
+        grad = slot.tensor.grad.detach().to_dense() if self.importance == "taylor" else None  # type: ignore[union-attr]
         if weight.ndim == 1:
-            return terms(slice(None)).cpu().numpy(), np.empty(0)
+            return self._terms(weight, grad).numpy(force=True), np.empty(0)
         if slot.grouped:
-            whole = terms(slice(None))
+            whole = self._terms(weight, grad)
             groups = dims.size(slot.grouped) // weight.shape[1]
             rows, rest = whole.flatten(1).sum(1), whole.unflatten(0, (groups, -1)).sum(1)
-            return rows.cpu().numpy(), rest.cpu().numpy()
+            return rows.numpy(force=True), rest.numpy(force=True)
         # Slices that stay in the cache spare a copy of every weight.
-        step = max(2**19 // weight[0].numel(), 1) if weight.is_cpu else len(weight)
-        parts = (terms(slice(start, start + step)) for start in range(0, len(weight), step))
-        sums, total = [], weight.new_zeros(1, *weight.shape[1:], dtype=dtype)
-        for part in parts:
-            sums.append(part.flatten(1).sum(1))
-            total += part.sum(0)
-        return torch.cat(sums).cpu().numpy(), total.cpu().numpy()
+        count = min(weight.numel() // 2**18 + 1, weight.shape[0]) if weight.is_cpu else 1
+        grads = [None] * count if grad is None else grad.flatten(1).tensor_split(count)
+        sums, totals = [], []
+        for part in map(self._terms, weight.flatten(1).tensor_split(count), grads):
+            sums.append(part.sum(1).numpy(force=True))
+            totals.append(part.sum(0).numpy(force=True))
+        return np.concatenate(sums), np.sum(totals, axis=0).reshape(1, *weight.shape[1:])
+
+    def _terms(self, weight: Tensor, grad: Tensor | None) -> Tensor:
+        if weight.dtype not in (torch.float32, torch.float64):
+            weight = weight.abs() if weight.is_complex() else weight.float()
+        if grad is not None:
+            return weight * grad.real
+        return weight.abs() if self.importance == "l1" else weight * weight

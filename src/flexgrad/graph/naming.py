@@ -34,9 +34,9 @@ _WIDTH = re.compile(
 
 
 class _Names:
-    def __init__(self, model: nn.Module, record: Record, uses: dict[Atom, list]) -> None:
+    def __init__(self, record: Record, uses: dict[Atom, list]) -> None:
         self.record, self.uses = record, uses
-        self.paths = {module: path for path, module in model.named_modules()}
+        self.paths = record.paths
         self.slots = {id(slot.tensor): slot for slot in record.slots}
         self.grow_only = {dims.find(dim) for dim, _ in record.grow_only}
         self.read = {dims.find(read.dim) for read in record.reads}
@@ -103,7 +103,8 @@ class _Names:
 
     def _choose(self, attribute: Attribute, places: list[tuple[str, Dim]]) -> list[Dim]:
         name, options = attribute.name, [dim for _, dim in places]
-        chosen = [dim for dim in dict.fromkeys(options) if dims.size(dim) == attribute.value]
+        value = attribute.value
+        chosen = [dim for dim in dict.fromkeys(options) if dims.size(dim) == value]
         of_heads = [dim for dim in chosen if not self.head_atoms.isdisjoint(dims.atoms(dim))]
         if of_heads and _ALL_HEADS.search(name):
             return of_heads
@@ -117,7 +118,7 @@ class _Names:
         ] or chosen
         call = self.record.calls.get(attribute.module)
         ends = (
-            [[d for v in side for d in v.dims] for side in vars(call).values()]
+            [[d for v in side for d in v.dims] for side in (call.inputs, call.outputs)]
             if call
             else [[], []]
         )
@@ -148,10 +149,10 @@ def _among(options: list[Dim], others: list[Dim]) -> list[Dim]:
 
 
 def by_name(
-    unread: Iterable[Attribute], model: nn.Module, record: Record, uses: dict[Atom, list]
+    unread: Iterable[Attribute], record: Record, uses: dict[Atom, list]
 ) -> dict[Attribute, list[Dim]]:
     """The dims that each attribute may stand for."""
-    names = _Names(model, record, uses)
+    names = _Names(record, uses)
     return {a: found for a in unread if (found := list(dict.fromkeys(names.candidates(a))))}
 
 

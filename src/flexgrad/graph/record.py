@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
+from .. import _torch
 from . import dims
 from .dims import Atom, Dim
 from .sizes import Attribute, Equation, Expression, Ledger, Size, plain
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Slot:
     """A parameter, or a buffer that the state dict holds."""
 
@@ -32,7 +33,7 @@ class Slot:
 
     @property
     def tensor(self) -> torch.Tensor:
-        return getattr(self.module, self.name)
+        return _torch.saved_tensor(self.module, self.name)
 
     def span(self, axis: int) -> Dim:
         """The dim whose entries `axis` serves."""
@@ -63,10 +64,12 @@ class Value:
 
     def moved(self, new: Sequence[Dim]) -> Value:
         """The same entries in other places."""
-        return replace(self, dims=tuple(new), slot=None)
+        return Value(
+            tuple(new), self.sources, self.binary, self.from_input, None, self.is_mask, self.counts
+        )
 
 
-@dataclass
+@dataclass(slots=True)
 class Read:
     """An op sums over `dim`. New entries add nothing if they are zero in `weights`."""
 
@@ -76,13 +79,13 @@ class Read:
     binary: bool = False
 
 
-@dataclass
+@dataclass(slots=True)
 class Call:
     inputs: list[Value]
     outputs: list[Value]
 
 
-@dataclass
+@dataclass(slots=True)
 class Step:
     """An op of the example's run, which must come again after an edit."""
 
@@ -93,17 +96,26 @@ class Step:
 
 
 @dataclass
+class Run:
+    """The example's run in one mode."""
+
+    training: frozenset[nn.Module]  # the modules that are in training mode
+    hollow: bool  # whether it needs no more than the shapes of its products
+    steps: list[Step] = field(default_factory=list)
+    outputs: list[tuple[Dim, ...]] = field(default_factory=list)
+
+
+@dataclass
 class Record:
-    ledger: Ledger
+    paths: dict[nn.Module, str]  # every module, starting with the model
     slots: list[Slot]
-    hollow: bool  # whether the run needs no more than the shapes of its products
+    ledger: Ledger = field(default_factory=Ledger)
+    runs: list[Run] = field(default_factory=list)  # in eval mode, and perhaps in training mode
     reads: list[Read] = field(default_factory=list)
     calls: dict[nn.Module, Call] = field(default_factory=dict)
     heads: list[tuple[nn.Module, Sequence[Dim]]] = field(default_factory=list)
     grow_only: list[tuple[Dim, str]] = field(default_factory=list)
     seen: set[Dim] = field(default_factory=set)  # the dims of every op's results
-    steps: list[Step] = field(default_factory=list)
-    outputs: list[tuple[Dim, ...]] = field(default_factory=list)
     # The sizes that users have named, and what they equal.
     named: dict[Attribute, Expression] = field(default_factory=dict)
 

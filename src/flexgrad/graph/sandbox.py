@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import random
 import sys
+import warnings
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 
-_CONTAINERS = (dict, OrderedDict, list, set)
+_CONTAINERS = {dict, OrderedDict, list, set}
 
 
 def copy_example(example: Any) -> Any:
@@ -53,10 +54,10 @@ def tensors_in(thing: Any, caches: bool = False) -> list[Tensor]:
 
 
 @contextmanager
-def sandbox(model: nn.Module, training: bool = False) -> Iterator[None]:
-    """Modes, buffers, attributes and random states are put back on leaving."""
+def sandbox(modules: Collection[nn.Module], training: Collection[nn.Module]) -> Iterator[None]:
+    """Only `training` are in training mode. All of the modules' state is put back on leaving."""
     with ExitStack() as stack:
-        devices = {t.device for t in model.parameters() if t.device.type not in ("cpu", "meta")}
+        devices = {t.device for t in parameters_of(modules) if not (t.is_cpu or t.is_meta)}
         kind = next((device.type for device in devices), "cuda")
         stack.enter_context(torch.random.fork_rng(list(devices), device_type=kind))
         stack.callback(random.setstate, random.getstate())
@@ -66,34 +67,57 @@ def sandbox(model: nn.Module, training: bool = False) -> Iterator[None]:
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.no_grad())
+        if training:  # Training without gradients upsets some code, such as checkpointing.
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+        empties: list[Any] = []
+        stack.callback(_restore, modules, [vars(module).copy() for module in modules], empties)
         clones: dict[int, Tensor] = {}
-        for module in model.modules():
-            buffers = dict(_torch.buffer_table(module).items())
-            stack.callback(_restore, module, dict(vars(module)), buffers, module.training)
-            _isolate(module, buffers, clones)
-            # Batch statistics may need a larger batch than the example. `train()` is not called,
-            # since some layers merge weights there.
-            if module.training != (mode := training and "running_mean" not in buffers):
+        for module in modules:
+            if isinstance(module, torch.jit.ScriptModule):  # It keeps these outside its dict.
+                buffers = dict(_torch.buffer_table(module).items())
+                stack.callback(_restore_scripted, module, buffers, module.training)
+            _isolate(module, empties, clones)
+            # `train()` is not called, since some layers merge weights there.
+            if module.training != (mode := module in training):
                 module.training = mode
         yield
 
 
-def _isolate(module: nn.Module, buffers: dict[str, Any], clones: dict[int, Tensor]) -> None:
+def parameters_of(modules: Collection[nn.Module]) -> list[Tensor]:
+    """Their own parameters, without the cost of walking and naming the tree."""
+    return [p for m in modules for p in _torch.parameter_table(m).values() if p is not None]
+
+
+def _isolate(module: nn.Module, empties: list[Any], clones: dict[int, Tensor]) -> None:
     state = vars(module)
-    # Among these are its tables of hooks, which some models add to when they first run.
-    state.update({name: held.copy() for name, held in state.items() if type(held) in _CONTAINERS})
+    # Among these are its tables of hooks, which some models add to when they first run. Most are
+    # empty, and clearing those afterwards is much cheaper than copying them.
+    for name, held in state.items():
+        if type(held) in _CONTAINERS:
+            if held:
+                state[name] = held.copy()
+            else:
+                empties.append(held)
+    buffers = _torch.buffer_table(module)
     for name, buffer in buffers.items():
         if buffer is not None:
-            clone = clones.setdefault(id(buffer), buffer.clone())
-            _torch.buffer_table(module)[name] = clone
+            buffers[name] = clones.setdefault(id(buffer), buffer.clone())
     if state.get("max_norm") and isinstance(module, nn.Embedding | nn.EmbeddingBag):
         state["max_norm"] = float("inf")  # A look-up would rescale the weight's rows.
 
 
-def _restore(module: nn.Module, state: dict[str, Any], buffers: dict[str, Any], mode: bool) -> None:
-    vars(module).clear()
-    vars(module).update(state)
-    if isinstance(module, torch.jit.ScriptModule):  # It keeps these outside its dict.
-        module.training = mode
-        for name, buffer in buffers.items():
-            _torch.buffer_table(module)[name] = buffer
+def _restore(
+    modules: Collection[nn.Module], states: list[dict[str, Any]], empties: list[Any]
+) -> None:
+    for container in filter(None, empties):
+        container.clear()
+    for module, state in zip(modules, states, strict=True):
+        vars(module).clear()
+        vars(module).update(state)
+
+
+def _restore_scripted(module: nn.Module, buffers: dict[str, Any], mode: bool) -> None:
+    module.training = mode
+    for name, buffer in buffers.items():
+        _torch.buffer_table(module)[name] = buffer

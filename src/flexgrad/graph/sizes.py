@@ -16,7 +16,7 @@ from typing import Any
 from .dims import Dim
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Attribute:
     """An integer that a module or its config holds, alone or at `index` of a tuple or list."""
 
@@ -36,7 +36,7 @@ class Attribute:
 Expression = int | Attribute | Dim | tuple
 
 
-@dataclass
+@dataclass(slots=True)
 class Equation:
     """Two expressions that the model needs to stay equal."""
 

@@ -15,22 +15,22 @@ from ..resize.transaction import Transaction
 from . import attributes, dims, naming
 from .dims import Atom, Dim
 from .layout import find_blocks
-from .record import Read, Slot
+from .record import Read, Run, Slot
+from .recording import record_model
 from .sandbox import copy_example
 from .sizes import Attribute
 from .solve import evaluate, expand, leaves, solve, symbols
-from .tracer import record_model
+from .warn import warn
 from .watcher import rerun
 
 
 class Structure:
     def __init__(self, model: nn.Module, example: Any) -> None:
         self.model, self.example = model, copy_example(example)
-        self.paths = {
-            module: path or type(model).__name__ for path, module in model.named_modules()
-        }
-        held = attributes.find_attributes(model)
-        self.record = record = record_model(model, self.example, held)
+        paths = {module: path for path, module in model.named_modules()}
+        self.paths = paths | {model: type(model).__name__}
+        held = attributes.find_attributes(paths)
+        self.record = record = record_model(paths, self.example, held)
         self.slots = {id(slot.tensor): slot for slot in record.slots}
 
         equations = record.ledger.equations
@@ -60,12 +60,13 @@ class Structure:
         unread = [
             a for a in held if a not in read and a not in known and naming.is_size_name(a.name)
         ]
-        unread = [attribute for attribute in unread if not attributes.layer_keeps(attribute)]
+        kept = attributes.kept_by_layers(unread)
+        unread = [attribute for attribute in unread if attribute not in kept]
         # For each attribute that follows, what it may equal. It changes when all of these agree.
         self.sizes = {a: [size] for a, size in known.items() if symbols(size)}
-        for attribute, options in naming.by_name(unread, model, record, self.uses).items():
+        for attribute, options in naming.by_name(unread, record, self.uses).items():
             self.sizes[attribute] = [expand(option, {}) for option in options]
-        self.told_by_shapes = set(filter(attributes.layer_keeps, self.sizes))
+        self.told_by_shapes = attributes.kept_by_layers(self.sizes)
         self._state = self._snapshot()
 
     def pins(self, dim: Dim) -> list[str]:
@@ -116,7 +117,7 @@ class Structure:
             for name, tensor in _torch.saved_tensors(module):
                 # A cast replaces buffers, so those are known by their shapes alone.
                 identity = id(tensor) if isinstance(tensor, nn.Parameter) else None
-                state[f"{path}.{name}".lstrip(".")] = identity, tensor.shape
+                state[f"{path}.{name}" if path else name] = identity, tensor.shape
         for a in self.sizes:
             if a.owner is a.module:  # A config may be shared with other models.
                 state[f"{self.paths[a.module]}.{a.path}"] = vars(a.owner).get(a.name)
@@ -147,13 +148,23 @@ class Structure:
             _assign(before)
 
     def run(self, values: bool, edited: bool = True) -> list[Tensor]:
-        """Run the example. Without `values`, only the shapes of its outputs are right."""
-        hollow = self.record.hollow and not values
+        """Run the example in each traced mode, and return its outputs in eval mode.
+
+        Without `values`, only their shapes are right.
+        """
+        evaluation, *others = self.record.runs
+        outputs = self._rerun(evaluation, values, edited)
+        for run in others:
+            self._rerun(run, False, edited)
+        return outputs
+
+    def _rerun(self, run: Run, values: bool, edited: bool) -> list[Tensor]:
         try:
-            return rerun(self.model, self.example, self.record, hollow, edited)
+            return rerun(self.model, self.example, self.record, run, values, edited)
         except Exception as error:
             raise RuntimeError(
-                f"Nothing was edited, because the example did not run as traced: {error}\n"
+                "Nothing was edited, because the example did not run as traced"
+                f"{' in training mode' * bool(run.training)}: {error}\n"
                 "If the model was changed since, trace it again. If it keeps a size where the "
                 "trace cannot see it, name that with `fg.graph.size_attribute`, or leave the layer "
                 "alone."
@@ -171,21 +182,22 @@ class Structure:
 
         `judge` gets the example's new outputs, and undoes the edits if it raises.
         """
+
+        def check() -> None:
+            outputs = self.run(values=judge is not None)
+            if judge:
+                judge(outputs)
+            configs = {id(a.owner): a.owner for a in self.sizes if a.owner is not a.module}
+            for problem in attributes.invalid(configs.values()):
+                warn(problem)
+
         with self.resized(sizes):
             for layer in {layer: 0 for slot, _ in self.touched(sizes) for layer in slot.layers}:
                 transaction.refresh(layer)
             self._stage_attributes(transaction, sizes)
-            transaction.commit(
-                optimizer=optimizer,
-                also=also,
-                root=self.model,
-                check=lambda: judge(self.run(values=True)) if judge else self.run(values=False),
-            )
+            transaction.commit(optimizer=optimizer, also=also, root=self.model, check=check)
         _assign(sizes)
         self._state = self._snapshot()
-        attributes.warn_of_invalid(
-            {id(a.owner): a.owner for a in self.sizes if a.owner is not a.module}.values()
-        )
 
     def _stage_attributes(self, transaction: Transaction, changed: Mapping[Atom, int]) -> None:
         values: dict[tuple[nn.Module, str], Any] = {}

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -11,70 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from .. import _torch
-from ..resize.layers import rule_for
 from ..tensor import Bits, FlexTensor, Signs
-from . import attributes, dims
+from . import attributes, dims, modes
 from .dims import Atom, Dim
-from .hollow import NeedsValues
-from .record import Call, Op, Record, Slot, Step, Value
+from .record import Call, Op, Record, Run, Step, Value
 from .rules import lookup
 from .sandbox import copy_example, sandbox, tensors_in
-from .sizes import Attribute, Ledger, Size
+from .sizes import Attribute, Size
 from .tensor_map import TensorMap
 from .watcher import Watcher, flat
 
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
-
-
-def record_model(model: nn.Module, example: Any, held: list[Attribute]) -> Record:
-    """Trace in eval mode, and in training mode too if that may reach more parameters."""
-    record = Record(Ledger(), list(_slots(model)), hollow=True)
-    try:
-        _Tracer(model, record).run(example, held, training=False)
-    except (NeedsValues, Exception):
-        record = Record(Ledger(), list(_slots(model)), hollow=False)
-    if not record.hollow:
-        _Tracer(model, record).run(example, held, training=False)
-    if any(slot.is_parameter and not slot.reached for slot in record.slots):
-        with suppress(Exception):  # Training may need other inputs, such as targets.
-            _Tracer(model, record).run(example, held, training=True)
-    _tie_idle_vectors(record.slots)
-    return record
-
-
-def _tie_idle_vectors(slots: list[Slot]) -> None:
-    """A layer stays whole even if the model uses only its weight, and not its bias."""
-    by_tensor = {id(slot.tensor): slot for slot in slots}
-    for layer in {slot.module: 0 for slot in slots if not slot.reached and len(slot.dims) == 1}:
-        rule = rule_for(layer)
-        side = rule.sides(layer).get("out") if rule else None
-        own = {name: by_tensor[id(tensor)] for name, tensor in _torch.saved_tensors(layer)}
-        axes = [(own[a.name], a.dim) for a in (side.axes if side else ()) if a.name in own]
-        used = next((slot.span(axis) for slot, axis in axes if slot.reached), None)
-        for slot, _ in axes:
-            if used and not slot.reached and slot.tensor.shape == (dims.size(used),):
-                dims.tie(slot.dims[0], used, slot.path)
-                slot.reached = True
-
-
-def _slots(model: nn.Module) -> Iterator[Slot]:
-    slots: dict[int, Slot] = {}
-    for prefix, module in model.named_modules():
-        for name, tensor in _torch.saved_tensors(module):
-            path = f"{prefix}.{name}".lstrip(".")
-            if nn.parameter.is_lazy(tensor):
-                raise ValueError(f"{path} has no shape yet. Run the model once before tracing it.")
-            if id(tensor) not in slots:
-                shape = tuple(map(Atom, tensor.shape))
-                slots[id(tensor)] = Slot(
-                    path, module, name, shape, isinstance(tensor, nn.Parameter)
-                )
-    for layer in filter(rule_for, model.modules()):
-        for part in layer.modules():
-            for _, tensor in _torch.saved_tensors(part):
-                slots[id(tensor)].layers.append(layer)
-    yield from slots.values()
 
 
 def _storage(tensor: Tensor) -> list[Tensor]:
@@ -82,23 +28,22 @@ def _storage(tensor: Tensor) -> list[Tensor]:
     return [vars(tensor)[name] for name in names if name in vars(tensor)]
 
 
-class _Tracer(Watcher):
-    def __init__(self, model: nn.Module, record: Record) -> None:
-        super().__init__(record, record.hollow)
-        self.model, self.record, self.ledger = model, record, record.ledger
-        self.names = {module: name or "the model" for name, module in model.named_modules()}
-        self.stack: list[tuple[nn.Module, list[Value]]] = [(model, [])]
+class Tracer(Watcher):
+    def __init__(self, record: Record, run: Run) -> None:
+        super().__init__(record, run, run.hollow)
+        self.model, self.ledger = next(iter(record.paths)), record.ledger
+        self.stack: list[tuple[nn.Module, list[Value]]] = [(self.model, [])]
         self.values: TensorMap[Value] = TensorMap()
         self.packed: TensorMap[Value] = TensorMap()  # from storage to the tensor that it serves
-        self.steps: list[Step] = []
 
-    def run(self, example: Any, held: list[Attribute], training: bool) -> None:
+    def trace(self, example: Any, held: list[Attribute], asked: modes.Asked) -> None:
+        """Add the run to the record, and to `asked` the modules whose mode may steer it."""
         args, kwargs = copy_example(example)
-        self.hollow = None if training else self.hollow
-        with sandbox(self.model, training), ExitStack() as stack:
+        with sandbox(self.record.paths, self.run.training), ExitStack() as stack:
+            modes.listen(self.record.paths, asked)
             for slot in self.record.slots:
-                binary = isinstance(slot.tensor, Signs)
-                self._bind(slot.tensor, Value(slot.dims, (slot,), binary, slot=slot))
+                tensor = slot.tensor
+                self._bind(tensor, Value(slot.dims, (slot,), isinstance(tensor, Signs), slot=slot))
             for tensor in tensors_in((args, kwargs), caches=True):
                 shape = tuple(Atom(n, "it is a dim of the model's input") for n in tensor.shape)
                 self._bind(tensor, Value(shape, from_input=True))
@@ -106,20 +51,20 @@ class _Tracer(Watcher):
             stack.enter_context(register_module_forward_hook(self._leave, always_call=True))
             stack.enter_context(attributes.tracked(held, self.ledger))
             self.ledger.where = self._where()
-            with self.watching(self.model):
+            with self.watching():
                 output = self.model(*args, **kwargs)
                 self.record.named.update(attributes.named_sizes(held))
             outputs = [self._value(tensor).dims for tensor in tensors_in(output)]
         why = "it is a dim of the model's output"
         self.record.grow_only += [(dim, why) for shape in outputs for dim in shape]
-        if not training:
-            self.record.steps, self.record.outputs = self.steps, outputs
+        self.run.outputs = outputs
+        self.record.runs.append(self.run)
 
     def _where(self) -> str:
-        return self.names[self.stack[-1][0]]
+        return self.record.paths[self.stack[-1][0]] or "the model"
 
     def _enter(self, module: nn.Module, args: Any) -> None:
-        if module in self.names:
+        if module in self.record.paths:
             self.stack.append((module, self._known(args)))
             self.ledger.where = self._where()
 
@@ -135,8 +80,9 @@ class _Tracer(Watcher):
 
     def _bind(self, tensor: Tensor, value: Value) -> None:
         self.values[tensor] = value
-        for storage in _storage(tensor):
-            self.packed[storage] = value
+        if isinstance(tensor, FlexTensor):
+            for storage in _storage(tensor):
+                self.packed[storage] = value
 
     def _pin_storage(self, value: Value) -> None:
         for dim in value.dims:
@@ -167,7 +113,7 @@ class _Tracer(Watcher):
     def _traced(self, item: Any) -> Any:
         if isinstance(item, Tensor):
             return self._value(item)
-        if isinstance(item, list | tuple):
+        if isinstance(item, (list, tuple)):
             return (list if isinstance(item, list) else tuple)(map(self._traced, item))
         return item
 
@@ -181,7 +127,7 @@ class _Tracer(Watcher):
 
     def sizes(self, name: str, args: Any, kwargs: Any, result: Any) -> Any:
         value = self.values.get(args[0])
-        if value is None or isinstance(result, bool):
+        if value is None:
             return result
         if name == "len":
             dims.pin(value.dims[0], f"the code of {self._where()} takes its `len`")
@@ -220,7 +166,8 @@ class _Tracer(Watcher):
     def _apply(self, name: str, op: Op, args: Any, kwargs: Any) -> list[Value] | None:
         """The op's results according to its rule, if it has one that fits this call."""
         rule = lookup(name)
-        if rule is None or kwargs.get("out") is not None:
+        out = kwargs.get("out")
+        if rule is None or not (out is None or isinstance(out, Tensor)):
             return None
         options = {_KEYWORDS.get(k, k): self._traced(v) for k, v in kwargs.items() if k != "out"}
         try:
@@ -233,8 +180,15 @@ class _Tracer(Watcher):
             return None
         answers = answer if isinstance(answer, list) else [answer]
         values = [item if isinstance(item, Value) else Value(tuple(item)) for item in answers]
-        return values if [value.shape for value in values] == op.shapes else None
+        if [value.shape for value in values] != op.shapes:
+            return None
+        if out is not None:
+            target = self._value(out)
+            if [target.shape] != op.shapes:  # The op has resized it.
+                return None
+            list(map(op.tie, target.dims, values[0].dims))
+        return values
 
     def step(self, name: str, results: list[Tensor], numbers: str) -> None:
         outputs = [value.dims for value in self._known(results)]
-        self.steps.append(Step(name, self._where(), outputs, numbers))
+        self.run.steps.append(Step(name, self._where(), outputs, numbers))

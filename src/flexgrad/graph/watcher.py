@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from .. import _torch
 from . import dims
 from .hollow import Hollow, NeedsValues
-from .record import Record
+from .record import Record, Run
 from .rules import MOVES, lookup, names, op_name
 from .sandbox import copy_example, sandbox, tensors_in
 from .tensor_map import TensorMap
@@ -26,18 +26,23 @@ _METADATA = names("""dtype device layout ndim dim ndimension stride storage_offs
 _SIZES = names("shape size numel nelement len")
 # Through these, a tensor's values choose the shapes that follow.
 _BRANCHES = names("nonzero argwhere unique unique_consecutive masked_select bincount")
+# In training mode these may skip layers, and an edit shifts what they draw.
+_DRAWS = names("""rand randn randint randperm rand_like randn_like randint_like bernoulli uniform
+    normal random multinomial exponential poisson""")
 # For these an integer is an operand. For most other ops it is a size or an axis.
 _ARITHMETIC = names("add sub mul div truediv floordiv mod pow")
 
 
-def flat(items: Iterable[Any]) -> Iterator[Any]:
+def flat(items: Iterable[Any]) -> list[Any]:
+    leaves = []
     for item in items:
-        if isinstance(item, list | tuple):
-            yield from flat(item)
-        elif isinstance(item, slice):
-            yield from (item.start, item.stop, item.step)
+        if isinstance(item, (list, tuple)):
+            leaves += flat(item)
+        elif type(item) is slice:
+            leaves += (item.start, item.stop, item.step)
         else:
-            yield item
+            leaves.append(item)
+    return leaves
 
 
 class Watcher(TorchFunctionMode):
@@ -46,8 +51,9 @@ class Watcher(TorchFunctionMode):
     A `hollow` run raises `NeedsValues` as soon as more than its shapes could matter.
     """
 
-    def __init__(self, record: Record, hollow: bool) -> None:
+    def __init__(self, record: Record, run: Run, hollow: bool) -> None:
         super().__init__()
+        self.record, self.run = record, run
         self.hollow = Hollow() if hollow else None
         self._writes = Writes()
         self._behind = _torch.DispatchWatcher(self._hidden)
@@ -58,8 +64,8 @@ class Watcher(TorchFunctionMode):
         self.steered = False
 
     @contextmanager
-    def watching(self, model: nn.Module) -> Iterator[None]:
-        with self._writes.undone(model), self._behind, self:
+    def watching(self) -> Iterator[None]:
+        with self._writes.undone(self.record.paths), self._behind, self:
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -72,15 +78,23 @@ class Watcher(TorchFunctionMode):
         return self.call(op_name(func), func, args, kwargs, hidden=True)
 
     def call(self, name: str, func: Any, args: Any, kwargs: Any, hidden: bool = False) -> Any:
+        if name == "batch_norm" and kwargs.get("training") and _has_statistics(args):
+            kwargs = kwargs | {"training": False}  # The example's batch may be too small.
         self._writes.before(func, args, kwargs)
-        result = self.hollow(name, func, args, kwargs) if self.hollow else func(*args, **kwargs)
-        if name in _SIZES or (name == "requires_grad" and isinstance(result, bool)):
-            return self.sizes(name, args, kwargs, result)
-        arguments = list(flat((*args, *kwargs.values())))
+        if name in _SIZES:
+            return self.sizes(name, args, kwargs, func(*args, **kwargs))
+        arguments = flat((*args, *kwargs.values()))
+        learned = [a for a in arguments if isinstance(a, Tensor) and self._learned.get(a)]
+        # Other values are always computed, since they may steer the run unnoticed.
+        if self.hollow and learned:
+            result = self.hollow(name, func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
+        if name == "requires_grad" and isinstance(result, bool):
+            return result
         results = [item for item in flat([result]) if isinstance(item, Tensor)]
         self.observe(name, args, kwargs, arguments, results)
-        learned = [a for a in arguments if isinstance(a, Tensor) and self._learned.get(a)]
-        if learned:
+        if learned or (self.run.training and name in _DRAWS):
             for tensor in results or ([args[0]] if name == "setitem" else []):
                 self._learned[tensor] = True
             self.steered |= (
@@ -111,6 +125,10 @@ class Watcher(TorchFunctionMode):
         """Called for the ops that every run of the example must repeat."""
 
 
+def _has_statistics(args: Any) -> bool:
+    return len(args) > 1 and args[1] is not None
+
+
 class Mismatch(Exception):
     pass
 
@@ -120,9 +138,9 @@ class OtherNumbers(Mismatch):
 
 
 class _Checker(Watcher):
-    def __init__(self, record: Record, hollow: bool, edited: bool) -> None:
-        super().__init__(record, hollow)
-        self.expected = iter(record.steps)
+    def __init__(self, record: Record, run: Run, hollow: bool, edited: bool) -> None:
+        super().__init__(record, run, hollow)
+        self.expected = iter(run.steps)
         # A size that a user has named is meant to follow, in whatever it is used for.
         self.same_numbers = edited and not record.named
 
@@ -149,26 +167,26 @@ def _compare(what: str, results: list[Tensor], expected: list[tuple[dims.Dim, ..
 
 
 def rerun(
-    model: nn.Module, example: Any, record: Record, hollow: bool, edited: bool
+    model: nn.Module, example: Any, record: Record, run: Run, values: bool, edited: bool
 ) -> list[Tensor]:
     """The example's outputs. Raises unless the traced ops run, with the predicted shapes.
 
     If the model was just `edited`, they must also get the numbers that they got in the last run.
     """
-    if hollow:
+    if run.hollow and not values:
         with suppress(NeedsValues, Exception):
-            return _rerun(model, example, record, _Checker(record, True, edited))
-    return _rerun(model, example, record, _Checker(record, False, edited))
+            return _rerun(model, example, _Checker(record, run, True, edited))
+    return _rerun(model, example, _Checker(record, run, False, edited))
 
 
-def _rerun(model: nn.Module, example: Any, record: Record, checker: _Checker) -> list[Tensor]:
+def _rerun(model: nn.Module, example: Any, checker: _Checker) -> list[Tensor]:
     args, kwargs = copy_example(example)
-    with sandbox(model):
-        with checker.watching(model):
+    with sandbox(checker.record.paths, checker.run.training):
+        with checker.watching():
             output = model(*args, **kwargs)
         outputs = tensors_in(output)
     if step := next(checker.expected, None):
         raise Mismatch(f"the model no longer runs `{step.name}` in {step.where}")
     if not checker.steered:
-        _compare("the model", outputs, record.outputs)
+        _compare("the model", outputs, checker.run.outputs)
     return outputs

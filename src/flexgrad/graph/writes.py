@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..tensor import FlexTensor
+from .sandbox import parameters_of
 
 _WRITES = re.compile(r"[^_]_($|\.)|^__(set|setitem|i(?!n)\w+)__$")
 
@@ -33,9 +34,9 @@ class Writes:
         self._saved: list[tuple[Tensor, Tensor, Tensor]] = []
 
     @contextmanager
-    def undone(self, model: nn.Module) -> Iterator[None]:
-        held = [item for module in model.modules() for item in vars(module).values()]
-        for tensor in (*model.parameters(), *(item for item in held if type(item) is Tensor)):
+    def undone(self, modules: Collection[nn.Module]) -> Iterator[None]:
+        held = [t for module in modules for t in vars(module).values() if type(t) is Tensor]
+        for tensor in parameters_of(modules) + held:
             if memory := _memory(tensor):
                 stored = tensor.raw if isinstance(tensor, FlexTensor) else tensor
                 self._holders.setdefault(memory, []).append(stored)
@@ -48,12 +49,18 @@ class Writes:
 
     def before(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         target = kwargs.get("out")
-        if target is None and (kwargs.get("inplace") or _writes(getattr(func, "__name__", ""))):
+        if target is None:
+            if not in_place(func, kwargs):
+                return
             target = next(iter(args or kwargs.values()), None)
         for item in target if isinstance(target, list | tuple) else [target]:
             if isinstance(item, Tensor):
                 for tensor in self._holders.pop(_memory(item), ()):
                     self._saved.append((tensor, tensor.data, tensor.data.clone()))
+
+
+def in_place(func: Any, kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("inplace") or _writes(getattr(func, "__name__", ""))
 
 
 @functools.cache

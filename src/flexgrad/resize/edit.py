@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -73,10 +72,12 @@ class Edit:
         return self.index is None or bool((self.index[1:] > self.index[:-1]).all())
 
     def on(self, dim: int) -> Edit:
-        return self if dim == self.dim else dataclasses.replace(self, dim=dim)
+        return (
+            self if dim == self.dim else Edit(dim, self.size, self.index, self.added, self.values)
+        )
 
     def filled(self, values: Fill) -> Edit:
-        return dataclasses.replace(self, values=values)
+        return Edit(self.dim, self.size, self.index, self.added, values)
 
     def origins(self) -> Tensor:
         """For each position, the old entry that it holds or copies."""

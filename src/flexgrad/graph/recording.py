@@ -1,0 +1,114 @@
+"""Tracing a model in each mode that may matter."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from .. import _torch
+from ..resize.layers import rule_for
+from . import dims, modes
+from .dims import Atom
+from .hollow import NeedsValues
+from .record import Record, Run, Slot
+from .sizes import Attribute
+from .tracer import Tracer
+
+
+def record_model(paths: dict[nn.Module, str], example: Any, held: list[Attribute]) -> Record:
+    """Trace in eval mode, and in training mode too if the model's own code asks for its mode."""
+    asked: modes.Asked = {}
+    record = Record(paths, _slots(paths))
+    with suppress(NeedsValues, Exception):
+        Tracer(record, Run(frozenset(), hollow=True)).trace(example, held, asked)
+    if not record.runs:
+        record = Record(paths, _slots(paths))
+        Tracer(record, Run(frozenset(), hollow=False)).trace(example, held, asked)
+    if asked:
+        _record_training(record, example, held, asked)
+    _tie_idle_vectors(record.slots)
+    return record
+
+
+def _record_training(
+    record: Record, example: Any, held: list[Attribute], asked: modes.Asked
+) -> None:
+    """A module that cannot train on the example stays in eval mode, and pins what it handles."""
+    training = modes.trainable(record.paths)
+    if record.runs[0].hollow:
+        with suppress(NeedsValues, Exception):
+            return Tracer(record, Run(training, hollow=True)).trace(example, held, asked)
+    while suspects := [module for module in asked if module in training]:
+        try:
+            return Tracer(record, Run(training, hollow=False)).trace(example, held, asked)
+        except Exception as error:
+            culprit = _culprit(error, suspects)
+            alike = {module for module in suspects if type(module) is type(culprit)}
+            for module in alike:
+                why = (
+                    f"{record.paths[culprit] or 'the model'} fails on the example in training mode "
+                    f"({type(error).__name__}: {error!s:.200}), so its code for training is "
+                    "unknown. Trace with all that training needs, such as targets"
+                )
+                for dim in _handled(record, module):
+                    dims.pin(dim, why)
+            training -= alike
+
+
+def _culprit(error: Exception, suspects: list[nn.Module]) -> nn.Module:
+    """The innermost suspect that was running, or else the last to be asked for its mode."""
+    by_id = {id(module): module for module in suspects}
+    running = [id(f.f_locals.get("self")) for f, _ in traceback.walk_tb(error.__traceback__)]
+    return next((by_id[key] for key in reversed(running) if key in by_id), suspects[-1])
+
+
+def _handled(record: Record, module: nn.Module) -> Iterator[dims.Dim]:
+    """The dims of a module's own tensors, and of what it and the layers that it calls exchange."""
+    yield from (dim for slot in record.slots if slot.module is module for dim in slot.dims)
+    layers = [module]
+    for layer in layers:
+        call = record.calls.get(layer)
+        if call:
+            yield from (dim for value in (*call.inputs, *call.outputs) for dim in value.dims)
+        if layer is module or not call:
+            layers += layer.children()
+
+
+def _tie_idle_vectors(slots: list[Slot]) -> None:
+    """A layer stays whole even if the model uses only its weight, and not its bias."""
+    by_tensor = {id(slot.tensor): slot for slot in slots}
+    for layer in {slot.module: 0 for slot in slots if not slot.reached and len(slot.dims) == 1}:
+        rule = rule_for(layer)
+        side = rule.sides(layer).get("out") if rule else None
+        own = {name: by_tensor[id(tensor)] for name, tensor in _torch.saved_tensors(layer)}
+        axes = [(own[a.name], a.dim) for a in (side.axes if side else ()) if a.name in own]
+        used = next((slot.span(axis) for slot, axis in axes if slot.reached), None)
+        for slot, _ in axes:
+            if used and not slot.reached and slot.tensor.shape == (dims.size(used),):
+                dims.tie(slot.dims[0], used, slot.path)
+                slot.reached = True
+
+
+def _slots(paths: dict[nn.Module, str]) -> list[Slot]:
+    slots: dict[int, Slot] = {}
+    own: dict[nn.Module, list[Slot]] = {}
+    for module, prefix in paths.items():
+        for name, tensor in _torch.saved_tensors(module):
+            path = f"{prefix}.{name}" if prefix else name
+            if nn.parameter.is_lazy(tensor):
+                raise ValueError(f"{path} has no shape yet. Run the model once before tracing it.")
+            if id(tensor) not in slots:
+                shape = tuple(map(Atom, tensor.shape))
+                slots[id(tensor)] = Slot(
+                    path, module, name, shape, isinstance(tensor, nn.Parameter)
+                )
+            own.setdefault(module, []).append(slots[id(tensor)])
+    for layer in filter(rule_for, paths):
+        for part in layer.modules():
+            for slot in own.get(part, ()):
+                slot.layers.append(layer)
+    return list(slots.values())

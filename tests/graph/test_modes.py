@@ -1,0 +1,137 @@
+"""Code that runs only in training mode: right or refused, like any other."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from graph.support import Net, count, masked, scrambled, unchanged
+from torch import nn
+from torch.testing import assert_close
+
+import flexgrad as fg
+
+X = torch.randn(4, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+
+
+def hidden_by(op, **attributes):
+    def forward(m, x, *targets):
+        return m.b(op(m, m.a(m.first(x)), *targets))
+
+    first = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 6))
+    return scrambled(
+        Net(forward, first=first, a=nn.Linear(6, 12), b=nn.Linear(12, 3), **attributes)
+    )
+
+
+class Flip(nn.Module):
+    def forward(self, x):
+        return x.flip([-1]) if self.training else x
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda m, x: x.flip(1) if m.training else x,
+        lambda m, x: x if m.training is False else x.flip(1),
+        lambda m, x: x.flip(1) if m.b.training else x,
+        lambda m, x: m.flip(x),
+    ],
+)
+def test_an_op_of_training_pins(op):
+    model = hidden_by(op, flip=Flip())
+    with unchanged(model), pytest.raises(ValueError, match="`flip`"):
+        fg.trace(model, X).shrink(model.a, [0])
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+def test_a_scripted_module_is_traced_in_both_modes():
+    model = hidden_by(lambda m, x: m.flip(x), flip=torch.jit.script(Flip()))
+    assert "`flip`" in fg.trace(model, X).group(model.a).pins[0]
+    assert not model.flip.training
+
+
+def test_an_auxiliary_loss_keeps_its_channels():
+    model = hidden_by(lambda m, x: x + x[:, :4].square().mean() if m.training else x)
+    original = copy.deepcopy(model.train())
+    assert min(fg.trace(model, X).prune(0.5).removed["a"]) >= 4
+    assert_close(model(X), masked(original, model)(X))
+
+
+def test_state_for_each_channel_follows():
+    model = hidden_by(lambda m, x: x * m.scale if m.training else x)
+    model.register_buffer("scale", torch.arange(12.0))
+    fg.trace(model, X).shrink(model.a, [0, 5])
+    assert model.scale.tolist() == [1, 2, 3, 4, 6, 7, 8, 9, 10, 11]
+
+
+def test_each_edit_is_checked_in_training_mode():
+    model = hidden_by(lambda m, x: x * math.log(x.shape[1]) if m.training else x)
+    graph = fg.trace(model, X)
+    for edit in (graph.shrink, graph.grow):
+        with unchanged(model), pytest.raises(RuntimeError, match="in training mode: `mul`"):
+            edit(model.a, 1)
+
+
+def test_layers_may_be_dropped_at_random():
+    def op(m, x):
+        x = F.dropout(x, 0.5, m.training)
+        for _ in range(8):
+            x = x if m.training and torch.rand(()) < 0.5 else x.tanh()
+        return x
+
+    model = hidden_by(op)
+    fg.trace(model, X).shrink(model.a, range(5))
+    assert model.b.in_features == 7
+
+
+def test_what_cannot_train_on_the_example_pins_what_it_handles():
+    def op(m, x, target=None):
+        return x + F.mse_loss(x.sum(1), target) if m.training else x
+
+    model = hidden_by(op)
+    graph = fg.trace(model, X)
+    with pytest.raises(ValueError, match=r"the model fails .* in training mode.*targets"):
+        graph.shrink(model.a, [0])
+    assert list(graph.prune(0.5).removed) == ["first.0"]
+    fg.trace(model, X, X[:, 0]).shrink(model.a, [0])
+
+
+def test_one_failure_hides_no_other_module():
+    def needy(m, x):
+        assert not m.training
+        return x
+
+    layers = [nn.Linear(5, 8), Net(needy), nn.Linear(8, 8), Flip(), nn.Linear(8, 8)]
+    model = scrambled(nn.Sequential(*layers, nn.Linear(8, 2)))
+    report = fg.trace(model, X).prune(0.5)
+    assert "1 fails" in report.skipped["0"] and "`flip`" in report.skipped["2"]
+    assert list(report.removed) == ["4"]
+
+
+def test_a_norm_of_ones_own_trains_on_one_row():
+    class Norm(nn.BatchNorm1d):
+        def forward(self, x):
+            return F.batch_norm(x, self.running_mean, self.running_var, training=self.training)
+
+    model = hidden_by(lambda m, x: m.norm(x), norm=Norm(12, affine=False))
+    with unchanged(model):
+        graph = fg.trace(model, X[:1])
+    graph.shrink(model.a, [0])
+    assert model.norm.running_var.shape == (11,)
+
+
+def test_the_power_iteration_of_a_spectral_norm_pins_nothing():
+    model = hidden_by(lambda m, x: x)
+    nn.utils.spectral_norm(model.b)
+    fg.trace(model, X).shrink(model.a, [0])
+    assert model.b.weight_v.shape == (11,) and model.train()(X).isfinite().all()
+
+
+def test_torchs_own_layers_need_one_mode():
+    model = hidden_by(lambda m, x: m.drop(m.norm(x)), drop=nn.Dropout(), norm=nn.BatchNorm1d(12))
+    calls, before = [], count(model)
+    model.register_forward_hook(lambda *_: calls.append(1))
+    fg.trace(model, X).prune(0.5)
+    assert len(calls) == 2 and count(model) < before
