@@ -64,12 +64,12 @@ from .dispatcher import without_autocast as without_autocast
 from .dispatcher import without_function_rules as without_function_rules
 from .dispatcher import written_arguments as written_arguments
 from .distributed import FsdpSlot as FsdpSlot
-from .distributed import GatherInput as GatherInput
 from .distributed import assign_shard as assign_shard
 from .distributed import can_rebuild_reducer as can_rebuild_reducer
 from .distributed import collective_op as collective_op
 from .distributed import fsdp_modules as fsdp_modules
 from .distributed import fsdp_state_type as fsdp_state_type
+from .distributed import gather_input as gather_input
 from .distributed import local as local
 from .distributed import local_box as local_box
 from .distributed import make_dtensor as make_dtensor

@@ -48,8 +48,16 @@ def assign_shard(target: Any, other: Any) -> None:
     target._local_tensor, target._spec = other._local_tensor, other._spec
 
 
-class GatherInput:
-    """Storage for FSDP to gather. It wants an uneven shard's to have the shape of the values."""
+def gather_input(data: Tensor) -> Any:
+    """Storage for FSDP to gather. Of an uneven shard, it refuses a tensor of any other shape."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_api
+
+    record = getattr(_fsdp_api, "AllGatherInput", None)
+    return record(data, dim=0) if record else _GatherInput(data)
+
+
+class _GatherInput:
+    """What passes that check in releases that have no `AllGatherInput`."""
 
     class _AnySize(tuple[int, ...]):
         def __ne__(self, other: object) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import GatherInput, local, local_box, make_dtensor
+from .._torch import gather_input, local, local_box, make_dtensor
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ def padded(tensor: Any, length: int) -> Any:
 
 def before_gather(shard: Any, ranks: int, shape: Sequence[int]) -> tuple[Any, Any]:
     storage = padded(shard, -(-shape[0] // ranks))._resolved()._storage()
-    return [GatherInput(as_bytes(stored)) for stored in storage], shape[0]
+    return [gather_input(as_bytes(stored)) for stored in storage], shape[0]
 
 
 def after_gather(shard: Any, gathered: Sequence[Tensor], length: int, dtype: torch.dtype) -> Any:
