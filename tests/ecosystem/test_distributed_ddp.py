@@ -73,13 +73,15 @@ def test_first_broadcast_is_packed(bias):
         assert stored <= traffic.bytes < stored + 500
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="collectives reach no function rule")
 @on_two_ranks
 def test_collectives_move_storage_or_raise():
     ours = Zoo(dist.get_rank()).state_dict()
     for tensor in ours.values():
         dist.broadcast(tensor, 0)
     assert_same_storage(ours.values(), Zoo(0).state_dict().values())
+    signs = fg.sign(torch.full((3, 40), dist.get_rank() - 0.5))
+    dist.group.WORLD.broadcast([signs[1]]).wait()  # as `dist.broadcast` does on torch 2.11
+    assert signs.sum(1).tolist() == ([40, -40, 40] if dist.get_rank() else [-40] * 3)
     with pytest.raises(RuntimeError, match="`allreduce` cannot write to a Bits"):
         dist.all_reduce(ours["mask"])
     with pytest.raises(RuntimeError, match="cannot be gathered or scattered"):

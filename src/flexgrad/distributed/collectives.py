@@ -3,6 +3,7 @@
 They write without telling autograd, so the fallback would fill a copy and lose the result.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,8 +38,7 @@ rule(
 )
 def _refuse(op: Any, written: Any, *args: Any, **kwargs: Any) -> Any:
     targets = [t for t in _torch.tree_leaves(written) if isinstance(t, FlexTensor)]
-    # There, rank 0 only sends, and the other ranks are waiting for floats.
-    if not targets or _torch.checkpoint_is_broadcasting():
+    if not targets:
         return NotImplemented
     raise RuntimeError(
         f"`{op.overloadpacket.__name__.strip('_')}` cannot write to a {targets[0]._describe()}. "
@@ -60,17 +60,45 @@ def _refuse_in_list(tensor: FlexTensor) -> Any:
 @rule(dist.broadcast, on=FlexTensor)
 def _broadcast(tensor: FlexTensor, *args: Any, async_op: bool = False, **kwargs: Any) -> Any:
     if _torch.checkpoint_is_broadcasting():
-        return dist.broadcast(unpack_for("broadcast", tensor).contiguous(), *args, **kwargs)
+        return dist.broadcast(_as_floats(tensor), *args, **kwargs)
     if async_op:
         raise ValueError(
             f"`async_op` needs a plain tensor. Pass the {tensor._describe()}'s `.raw`."
         )
+    _exchange_storage(tensor, lambda data: dist.broadcast(data, *args, **kwargs))
+    return None
+
+
+@rule(torch.ops.c10d.broadcast_.default, on=FlexTensor, pass_op=True)
+def _broadcast_op(
+    op: Any, tensors: list[FlexTensor], group: Any, source: int, index: int, *options: Any
+) -> Any:
+    """Where `dist.broadcast` arrives on torch 2.11, which shows it to no rule for functions."""
+    if len(tensors) > 1:
+        return NotImplemented
+    if _torch.checkpoint_is_broadcasting():
+        return tensors, op([_as_floats(tensors[0])], group, source, index, *options)[1]
+
+    def send(data: Tensor) -> Any:
+        _, work = op([data], group, source, index, True, *options[1:])
+        work.wait()
+        return work
+
+    return tensors, _exchange_storage(tensors[0], send)
+
+
+def _as_floats(tensor: FlexTensor) -> Tensor:
+    """In a checkpoint's broadcast rank 0 only sends, and the others expect contiguous floats."""
+    return unpack_for("broadcast", tensor).contiguous()
+
+
+def _exchange_storage(tensor: FlexTensor, exchange: Callable[[Tensor], Any]) -> Any:
+    """Let `exchange` overwrite the bytes of each stored tensor, and return its last result."""
     with torch.no_grad():
         received: Any = tensor.detach().clone()
-        stored: Tensor
         for stored in received._storage():
             data = as_bytes(stored)
-            dist.broadcast(data, *args, **kwargs)
+            result = exchange(data)
             stored.copy_(from_bytes(data, stored))
         tensor.copy_(received)
-    return None
+    return result
