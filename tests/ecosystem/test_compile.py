@@ -362,7 +362,6 @@ def test_inductor_keeps_the_checks(needs_grad):
         fast(torch.full((4,), 2.0, requires_grad=needs_grad))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="a tensor has no say in the cache key")
 def test_a_changed_rule_is_not_served_from_a_cache(monkeypatch):
     x = bits(3).detach()
     for off in (0, -1):

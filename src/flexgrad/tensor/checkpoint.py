@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from .._torch import is_symbolic
+
 FORMAT_VERSION = 1
 
 _types: dict[str, Any] = {}
@@ -47,6 +49,8 @@ def reduce(tensor: Any) -> tuple[Any, ...]:
         "requires_grad": tensor.requires_grad,
         "attributes": tensor._user_attributes(),
     }
+    if is_symbolic(record["storage"][0]):  # Torch 2.11 makes its cache key from this pickle.
+        record["cache_key"] = tensor._stable_hash_for_caching()
     return rebuild, (FORMAT_VERSION, record)
 
 
