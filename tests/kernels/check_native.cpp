@@ -399,6 +399,8 @@ int main(int argc, char** argv) {
     }
     check_all(261, 9, 130);
     for (int length : {1, 14, 32, 99}) check_elementwise(4200, length);
+    // Smaller shifts and convolutions never leave the first thread.
+    for (int round = 0; round < 6; ++round) check_layout(4200, 99), check_conv(2, 33, 130);
     check_all(5, 6, 66001);
     check_long_row();
     far_rows = true;
