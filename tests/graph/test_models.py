@@ -117,6 +117,12 @@ MODELS = {
         "model.layers.1.self_attn.k_proj",
         ["model.embed_tokens"],
     ),
+    "phi3": (
+        lambda: hub("phi3", "CausalLM", **TEXT, num_key_value_heads=2),
+        IDS,
+        "model.layers.1.self_attn.qkv_proj",
+        ["model.embed_tokens"],
+    ),
     "unet": (unet, IMAGES, "up", ["first", "second", "bottom", "third"]),
     "tagger": (tagger, IDS, "lstm", []),
     "projected tagger": (lambda: tagger(proj_size=6), IDS, "lstm", []),
@@ -158,7 +164,7 @@ def test_prune_grow_train_and_reload(name):
     fresh = build().double().eval()
     fg.load_state_dict(fresh, torch.load(io.BytesIO(file.getvalue())))
     assert torch.equal(logits(fresh, x), logits(model, x))
-    if name in ("gpt2", "llama"):
+    if name in ("gpt2", "llama", "phi3"):
         options = {"attention_mask": PADDING, "max_new_tokens": 4}
         assert torch.equal(
             fresh.generate(x, **options), model.generate(x, use_cache=False, **options)

@@ -2,7 +2,9 @@
 
 import copy
 import math
+import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -37,6 +39,9 @@ class Flip(nn.Module):
         lambda m, x: x if m.training is False else x.flip(1),
         lambda m, x: x.flip(1) if m.b.training else x,
         lambda m, x: m.flip(x),
+        lambda m, x: x.flip(1) if m.training and random.random() < 0.2 else x,
+        lambda m, x: x.flip(1) if m.training and np.random.rand() < 0.2 else x,
+        lambda m, x: x.flip(1) if m.training and torch.rand(()) < 0.2 else x,
     ],
 )
 def test_an_op_of_training_pins(op):
@@ -82,7 +87,9 @@ def test_layers_may_be_dropped_at_random():
         return x
 
     model = hidden_by(op)
-    fg.trace(model, X).shrink(model.a, range(5))
+    graph = fg.trace(model, X)
+    for _ in range(5):
+        graph.shrink(model.a, [0])
     assert model.b.in_features == 7
 
 

@@ -100,6 +100,24 @@ FOLLOWED = {
     "softmax another dim": lambda x: x * x.softmax(1),
     "sum": lambda x: x.sum(-1, keepdim=True),
     "TorchScript": SCRIPT.gate,
+    "&": lambda x: x * ((x > -1) & (x < 1)),
+    "rand": lambda x: x * (torch.rand(x.shape) < 2),
+    "out": lambda x: torch.tanh(x.detach(), out=torch.empty_like(x)),
+    "an entry for its shape": lambda x: x * torch.arange(x[..., -1].shape[1])[:, None],
+    "narrow by a tensor": lambda x: x.narrow(1, 0, torch.tensor(4)),
+    "fft": lambda x: torch.fft.irfft(torch.fft.rfft(x, dim=1).conj(), dim=1),
+    "fft2": lambda x: torch.fft.fftshift(torch.fft.fft2(x.permute(2, 0, 1)), 1).real.movedim(0, 2),
+    "fftn": lambda x: torch.fft.rfftn(x.mT, s=[4]).imag.mT,
+    "complex": lambda x: torch.view_as_real(
+        torch.view_as_complex(x.unflatten(2, (-1, 2))) * 1j
+    ).flatten(2),
+    "scans of another dim": lambda x: x.diff(dim=1).cummax(1).values.rot90(),
+    "index_fill": lambda x: x.index_fill(1, ORDER, 0),
+    "fold": lambda x: F.fold(x.mT, (3, 4), 2).flatten(2).mT,
+    "tensordot": lambda x: torch.tensordot(x.new_ones(3, 6), x, ([1], [-2])),
+    "hstack": lambda x: torch.hstack([x[0], x[1]]),
+    "loss": lambda x: F.mse_loss(x, x.tanh(), reduction="none"),
+    "fake_quantize": lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -8, 7),
 }
 
 
@@ -125,7 +143,13 @@ PINNED = {
     "`sort`": lambda x: x.sort().values,
     "`topk`": lambda x: x.topk(4).values,
     "`tril`": torch.tril,
-    "`fft_fft` in the model has no rule": lambda x: torch.fft.fft(x).real,
+    "`fft_fft`": lambda x: torch.fft.fft(x).real,
+    "`fft_fftn`": lambda x: torch.fft.fftn(x).real,
+    "`renorm` in the model has no rule": lambda x: x.renorm(2, 0, 1),
+    "`index_fill`": lambda x: x.index_fill(2, ORDER, 0),
+    "by position": lambda x: x * x[..., 0].sum(),
+    "by position ": lambda x: x * torch.vmap(torch.sin)(x[..., 0])[..., None],
+    "by position  ": lambda x: (KEPT.append(x[..., 0]), x)[1],
     "`diff`": lambda x: x.diff(),
     "`getitem`": lambda x: x[..., ::2],
     "`getitem` ": lambda x: x[..., ORDER],
@@ -146,6 +170,7 @@ PINNED = {
     "`torch.func`": lambda x: x * torch.vmap(lambda rows: rows[:, 3:4])(x),
     "`flip` ": SCRIPT.mirror,
 }
+KEPT = []
 CONSTANT = torch.arange(12.0)
 
 
@@ -168,6 +193,8 @@ def test_ops_pin_by_name(reason):
         lambda x: x * x.pow(2).mean(-1, keepdim=True).rsqrt(),
         lambda x: F.normalize(x, dim=-1),
         lambda x: x.softmax(-1),
+        lambda x: x * F.l1_loss(x, x.tanh()),
+        lambda x: x * torch.cdist(x, x.tanh())[..., :1],
         lambda x: x * x.max(-1, keepdim=True)[0],
     ],
 )

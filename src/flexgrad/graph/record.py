@@ -51,7 +51,7 @@ class Value:
     from_input: bool = False
     slot: Slot | None = None
     is_mask: bool = False
-    # Dims that its values count along, as an argmax's do. They are pinned if it is ever used.
+    # Dims whose positions its values depend on, as an argmax's do. Using the values pins them.
     counts: tuple[tuple[Dim, str], ...] = ()
 
     @property
@@ -101,6 +101,7 @@ class Run:
 
     training: frozenset[nn.Module]  # the modules that are in training mode
     hollow: bool  # whether it needs no more than the shapes of its products
+    seed: int = 0
     steps: list[Step] = field(default_factory=list)
     outputs: list[tuple[Dim, ...]] = field(default_factory=list)
 

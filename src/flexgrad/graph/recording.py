@@ -18,6 +18,9 @@ from .record import Record, Run, Slot
 from .sizes import Attribute
 from .tracer import Tracer
 
+# The runs of a model whose training takes random turns, as LayerDrop does.
+_SEEDS = 8
+
 
 def record_model(paths: dict[nn.Module, str], example: Any, held: list[Attribute]) -> Record:
     """Trace in eval mode, and in training mode too if the model's own code asks for its mode."""
@@ -28,23 +31,38 @@ def record_model(paths: dict[nn.Module, str], example: Any, held: list[Attribute
     if not record.runs:
         record = Record(paths, _slots(paths))
         Tracer(record, Run(frozenset(), hollow=False)).trace(example, held, asked)
-    if asked:
-        _record_training(record, example, held, asked)
+    training = modes.trainable(paths) if asked else frozenset()
+    for seed in range(_SEEDS):
+        tracer = _record_training(record, example, held, asked, training, seed)
+        if tracer is None or not tracer.by_chance:
+            break
+        training = tracer.run.training
+    del record.runs[2:]  # One run in each mode checks an edit.
     _tie_idle_vectors(record.slots)
     return record
 
 
 def _record_training(
-    record: Record, example: Any, held: list[Attribute], asked: modes.Asked
-) -> None:
+    record: Record,
+    example: Any,
+    held: list[Attribute],
+    asked: modes.Asked,
+    training: frozenset[nn.Module],
+    seed: int,
+) -> Tracer | None:
     """A module that cannot train on the example stays in eval mode, and pins what it handles."""
-    training = modes.trainable(record.paths)
-    if record.runs[0].hollow:
-        with suppress(NeedsValues, Exception):
-            return Tracer(record, Run(training, hollow=True)).trace(example, held, asked)
+
+    def trace(hollow: bool) -> Tracer:
+        tracer = Tracer(record, Run(training, hollow, seed))
+        tracer.trace(example, held, asked)
+        return tracer
+
     while suspects := [module for module in asked if module in training]:
+        if record.runs[-1].hollow:
+            with suppress(NeedsValues, Exception):
+                return trace(hollow=True)
         try:
-            return Tracer(record, Run(training, hollow=False)).trace(example, held, asked)
+            return trace(hollow=False)
         except Exception as error:
             culprit = _culprit(error, suspects)
             alike = {module for module in suspects if type(module) is type(culprit)}
@@ -57,6 +75,7 @@ def _record_training(
                 for dim in _handled(record, module):
                     dims.pin(dim, why)
             training -= alike
+    return None
 
 
 def _culprit(error: Exception, suspects: list[nn.Module]) -> nn.Module:

@@ -54,7 +54,9 @@ def tensors_in(thing: Any, caches: bool = False) -> list[Tensor]:
 
 
 @contextmanager
-def sandbox(modules: Collection[nn.Module], training: Collection[nn.Module]) -> Iterator[None]:
+def sandbox(
+    modules: Collection[nn.Module], training: Collection[nn.Module], seed: int
+) -> Iterator[None]:
     """Only `training` are in training mode. All of the modules' state is put back on leaving."""
     with ExitStack() as stack:
         devices = {t.device for t in parameters_of(modules) if not (t.is_cpu or t.is_meta)}
@@ -62,8 +64,8 @@ def sandbox(modules: Collection[nn.Module], training: Collection[nn.Module]) -> 
         stack.enter_context(torch.random.fork_rng(list(devices), device_type=kind))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        for seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
-            seed(0)
+        for set_seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
+            set_seed(seed)
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.no_grad())
@@ -82,6 +84,12 @@ def sandbox(modules: Collection[nn.Module], training: Collection[nn.Module]) -> 
             if module.training != (mode := module in training):
                 module.training = mode
         yield
+
+
+def python_random_state() -> Any:
+    """It changes with each draw from `random` or `np.random`."""
+    _, words, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), rest
 
 
 def parameters_of(modules: Collection[nn.Module]) -> list[Tensor]:

@@ -113,7 +113,7 @@ def solve(
         ]
         if not broken:
             return known
-        twins = [(equation, pair) for equation, (_, pair) in broken if pair]
+        twins = [(equation, pair) for equation, (_, pairs) in broken for pair in pairs]
         for equation, (a, b) in twins:
             tie(a, b, equation.why)
         if not twins:
@@ -172,8 +172,8 @@ def _isolate(zero: Polynomial) -> dict[Attribute, Polynomial]:
 
 def _residue(
     equation: Equation, known: Mapping[Attribute, Polynomial]
-) -> tuple[list[Atom], list[Atom]] | None:
-    """The atoms for whose sizes `equation` may fail, and two whose tie would mend it."""
+) -> tuple[list[Atom], list[tuple[Atom, Atom]]] | None:
+    """The atoms for whose sizes `equation` may fail, and pairs whose ties would mend it."""
     try:
         zero = _difference(equation, known)
         involved = symbols(zero)
@@ -186,7 +186,18 @@ def _residue(
         return None
     if len(zero) == 2 and sum(zero.values()) == 0:
         a, b = zero
-        pair = [atom for atom, power in a ^ b if power == 1 and isinstance(atom, Atom)]
-        if len(a - b) == len(b - a) == 1 and len(pair) == 2:
-            return free, pair
+        left, right = _factors(a - b), _factors(b - a)
+        alike = len(left) == len(right) == 1 or list(map(_kind, left)) == list(map(_kind, right))
+        if alike and len(left) + len(right) == len(a ^ b):
+            return free, list(zip(left, right, strict=True))
     return free, []
+
+
+def _kind(atom: Atom) -> tuple[bool, int]:
+    return atom.blocks is not None, atom.size
+
+
+def _factors(monomial: Monomial) -> list[Atom]:
+    """Its plain factors, blocks before members. None if two are too alike to be told apart."""
+    found = [atom for atom, power in monomial if power == 1 and isinstance(atom, Atom)]
+    return sorted(found, key=_kind) if len(set(map(_kind, found))) == len(found) else []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 from torch import Tensor
@@ -16,6 +17,9 @@ class TensorMap(Generic[T]):
 
     def __setitem__(self, tensor: Tensor, value: T) -> None:
         self._entries[id(tensor)] = weakref.ref(tensor), value
+
+    def alive(self) -> Iterator[T]:
+        return (value for tensor, value in self._entries.values() if tensor() is not None)
 
     def get(self, tensor: Tensor) -> T | None:
         entry = self._entries.get(id(tensor))

@@ -15,7 +15,7 @@ from . import attributes, dims, modes
 from .dims import Atom, Dim
 from .record import Call, Op, Record, Run, Step, Value
 from .rules import lookup
-from .sandbox import copy_example, sandbox, tensors_in
+from .sandbox import copy_example, python_random_state, sandbox, tensors_in
 from .sizes import Attribute, Size
 from .tensor_map import TensorMap
 from .watcher import Watcher, flat
@@ -26,6 +26,11 @@ _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 def _storage(tensor: Tensor) -> list[Tensor]:
     names = tensor.stored if isinstance(tensor, FlexTensor) else ()
     return [vars(tensor)[name] for name in names if name in vars(tensor)]
+
+
+def _use(value: Value) -> None:
+    for dim, why in value.counts:
+        dims.pin(dim, why)
 
 
 class Tracer(Watcher):
@@ -39,7 +44,7 @@ class Tracer(Watcher):
     def trace(self, example: Any, held: list[Attribute], asked: modes.Asked) -> None:
         """Add the run to the record, and to `asked` the modules whose mode may steer it."""
         args, kwargs = copy_example(example)
-        with sandbox(self.record.paths, self.run.training), ExitStack() as stack:
+        with sandbox(self.record.paths, self.run.training, self.run.seed), ExitStack() as stack:
             modes.listen(self.record.paths, asked)
             for slot in self.record.slots:
                 tensor = slot.tensor
@@ -51,9 +56,13 @@ class Tracer(Watcher):
             stack.enter_context(register_module_forward_hook(self._leave, always_call=True))
             stack.enter_context(attributes.tracked(held, self.ledger))
             self.ledger.where = self._where()
+            start = python_random_state()
             with self.watching():
                 output = self.model(*args, **kwargs)
                 self.record.named.update(attributes.named_sizes(held))
+            self.by_chance |= python_random_state() != start
+            for kept in self.values.alive():  # The model may have stored it for later.
+                _use(kept)
             outputs = [self._value(tensor).dims for tensor in tensors_in(output)]
         why = "it is a dim of the model's output"
         self.record.grow_only += [(dim, why) for shape in outputs for dim in shape]
@@ -99,14 +108,14 @@ class Tracer(Watcher):
                 self._pin_storage(storage)
             # A transform such as `vmap` wraps its inputs without running an op.
             for wrapped in self._known([torch.func.debug_unwrap(tensor)]):
+                _use(wrapped)
                 for dim in wrapped.dims:
                     dims.pin(dim, f"{self._where()} passes it to a `torch.func` transform")
         if owner := self.packed.get(tensor):
             self._pin_storage(owner)
         if value.slot:
             value.slot.reached = True
-        for dim, why in value.counts:
-            dims.pin(dim, why)
+        _use(value)
         value.is_mask = tensor.dtype in (torch.bool, torch.uint8) or isinstance(tensor, Bits)
         return value
 

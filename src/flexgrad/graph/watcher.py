@@ -62,6 +62,8 @@ class Watcher(TorchFunctionMode):
             self._learned[slot.tensor] = slot.is_parameter
         # Once learned values have steered the run, an edit may change the rest of it.
         self.steered = False
+        self._drawn: TensorMap[bool] = TensorMap()
+        self.by_chance = False  # whether random numbers have steered it
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -94,17 +96,18 @@ class Watcher(TorchFunctionMode):
             return result
         results = [item for item in flat([result]) if isinstance(item, Tensor)]
         self.observe(name, args, kwargs, arguments, results)
-        if learned or (self.run.training and name in _DRAWS):
-            for tensor in results or ([args[0]] if name == "setitem" else []):
-                self._learned[tensor] = True
-            self.steered |= (
-                name in _BRANCHES
-                or (not results and result is not None)
-                or (name == "where" and len(arguments) == 1)
-                or (name == "getitem" and any(tensor is not args[0] for tensor in learned))
-            )
+        if self.run.training:
+            drawn = [a for a in arguments if isinstance(a, Tensor) and self._drawn.get(a)]
+            if drawn and _steers(drawn, name, arguments, result, results):
+                self.steered = self.by_chance = True
+            if name in _DRAWS or (drawn and not learned):
+                _mark(self._drawn, name, args, results)
+        if learned:
+            _mark(self._learned, name, args, results)
+            steers = _steers(learned, name, arguments, result, results)
+            self.steered |= steers
             if self.hollow and (
-                self.steered or not lookup(name) or not all(map(Tensor.is_floating_point, results))
+                steers or not lookup(name) or not all(map(Tensor.is_floating_point, results))
             ):
                 raise NeedsValues
             if results and not (self.steered or hidden or name in MOVES):
@@ -123,6 +126,23 @@ class Watcher(TorchFunctionMode):
 
     def step(self, name: str, results: list[Tensor], numbers: str) -> None:
         """Called for the ops that every run of the example must repeat."""
+
+
+def _mark(marks: TensorMap[bool], name: str, args: Any, results: list[Tensor]) -> None:
+    for tensor in results or ([args[0]] if name == "setitem" else []):
+        marks[tensor] = True
+
+
+def _steers(
+    tensors: list[Tensor], name: str, arguments: list[Any], result: Any, results: list[Tensor]
+) -> bool:
+    """Whether this call lets the values of `tensors` choose the ops or the shapes that follow."""
+    return (
+        name in _BRANCHES
+        or (not results and result is not None)
+        or (name == "where" and len(arguments) == 1)
+        or (name == "getitem" and any(tensor is not arguments[0] for tensor in tensors))
+    )
 
 
 def _has_statistics(args: Any) -> bool:
@@ -181,7 +201,7 @@ def rerun(
 
 def _rerun(model: nn.Module, example: Any, checker: _Checker) -> list[Tensor]:
     args, kwargs = copy_example(example)
-    with sandbox(checker.record.paths, checker.run.training):
+    with sandbox(checker.record.paths, checker.run.training, checker.run.seed):
         with checker.watching():
             output = model(*args, **kwargs)
         outputs = tensors_in(output)

@@ -4,7 +4,17 @@ import functools
 
 import torch
 
-from . import attention, elementwise, indexing, layers, products, recurrent, reductions, shape
+from . import (
+    attention,
+    elementwise,
+    indexing,
+    layers,
+    products,
+    recurrent,
+    reductions,
+    shape,
+    spectral,
+)
 from .registry import MOVES, RULES, Rule, names, op_name, rule
 
 __all__ = [
@@ -21,6 +31,7 @@ __all__ = [
     "reductions",
     "rule",
     "shape",
+    "spectral",
 ]
 
 

@@ -20,7 +20,8 @@ def _values(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Value]:
     special_erf special_ndtr dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout
     feature_alpha_dropout floordiv floor_divide mod and or xor invert lshift rshift absolute clip
     greater greater_equal less less_equal not_equal isfinite isclose arctan arctan2 arcsin arccos
-    bits masked_fill copy fill zero bernoulli uniform normal polar complex real imag rsub""")
+    bits masked_fill copy fill zero bernoulli uniform normal polar complex real imag rsub conj
+    exponential fake_quantize_per_tensor_affine""")
 def pointwise(op: Op, *args: Any, **kwargs: Any) -> tuple[Dim, ...]:
     return op.broadcast(*(value.dims for value in _values(args, kwargs)))
 
@@ -59,7 +60,8 @@ def sign(op: Op, input: Value, *_: Any, **__: Any) -> Value:
 
 @on(
     """to to_copy type type_as float double half bfloat16 long int short char byte bool cpu cuda
-    contiguous clone detach data alias requires_grad lift_fresh pack unpack cast""",
+    contiguous clone detach data alias requires_grad lift_fresh pack unpack cast cfloat cdouble
+    resolve_conj""",
     moves=True,
 )
 def same(op: Op, input: Value, *_: Any, **__: Any) -> Value:

@@ -10,9 +10,14 @@ from ..dims import Atom, Dim
 from ..record import Op, Value
 from .registry import axes, on, spread
 
+_PICKS = "picks entries from it by position"
 
-def _take_apart(op: Op, dim: Dim) -> None:
-    op.pin(dim, why="picks entries from it by position")
+
+def _take_apart(op: Op, dim: Dim, later: list[Dim] | None = None) -> None:
+    if later is None:
+        op.pin(dim, why=_PICKS)
+    else:
+        later.append(dim)
     if isinstance(atom := dims.find(dim), Atom):
         atom.apart = True
 
@@ -37,8 +42,11 @@ def _slice(op: Op, dim: Dim, index: slice) -> Dim:
     return pieces[1]
 
 
-def _index(op: Op, input: Value, index: Any) -> list[Dim | None]:
-    """The dims of `input[index]`, with one None for all those that index tensors make."""
+def _index(op: Op, input: Value, index: Any, ends: list[Dim] | None = None) -> list[Dim | None]:
+    """The dims of `input[index]`, with one None for all those that index tensors make.
+
+    `ends` collects the dims whose first or last entry is picked, instead of their being pinned.
+    """
     items = list(index) if isinstance(index, tuple) else [index]
     if any(isinstance(item, bool) for item in items):
         raise ValueError("a bool index")
@@ -61,7 +69,7 @@ def _index(op: Op, input: Value, index: Any) -> list[Dim | None]:
         elif isinstance(item, slice):
             new.append(_slice(op, next(old), item))
         elif isinstance(item, int) or (isinstance(item, Value) and not item.ndim and width(item)):
-            _take_apart(op, next(old))
+            _take_apart(op, next(old), ends if type(item) is int and item in (0, -1) else None)
         else:
             op.pin(*[next(old) for _ in range(width(item))], *getattr(item, "dims", ()))
             new.append(None)
@@ -74,11 +82,15 @@ def _index(op: Op, input: Value, index: Any) -> list[Dim | None]:
 
 @on("getitem", moves=True)
 def getitem(op: Op, input: Value, index: Any) -> Value:
-    new: list[Any] = _index(op, input, index)
+    ends: list[Dim] = []
+    new: list[Any] = _index(op, input, index, ends)
     if None in new:
         at = new.index(None)
         new[at : at + 1] = map(op.fixed, op.shapes[0][at : at + len(op.shapes[0]) - len(new) + 1])
-    return input.moved(new)
+    result = input.moved(new)
+    # `x[..., -1]` may be taken only for its shape.
+    result.counts += tuple((dim, f"{op.label} {_PICKS}") for dim in ends)
+    return result
 
 
 @on("setitem")
@@ -109,7 +121,8 @@ def unbind(op: Op, input: Value, dim: int = 0) -> list[Value]:
     return [select(op, input, dim, 0)] * len(op.shapes)
 
 
-def _along(op: Op, input: Value, named: Sequence[int]) -> tuple[Dim, ...]:
+def along(op: Op, input: Value, named: Sequence[int]) -> tuple[Dim, ...]:
+    """The result's dims, for an op that depends on the positions along these axes alone."""
     op.pin(*(input.dims[axis] for axis in named))
     shape = op.shapes[0]
     return tuple(op.fixed(shape[i]) if i in named else dim for i, dim in enumerate(input.dims))
@@ -117,8 +130,8 @@ def _along(op: Op, input: Value, named: Sequence[int]) -> tuple[Dim, ...]:
 
 @on("narrow", moves=True)
 def narrow(op: Op, input: Value, dim: int, start: Any, length: int) -> Value:
-    if not isinstance(start, int) or start < 0:
-        return input.moved(_along(op, input, [dim % input.ndim]))
+    if not (isinstance(start, int) and isinstance(length, int)) or start < 0:
+        return input.moved(along(op, input, [dim % input.ndim]))
     new = list(input.dims)
     sizes = [start + 0, length + 0, dims.size(new[dim]) - start - length]
     before, middle, _ = dims.cut(new[dim], sizes, op.label)
@@ -129,27 +142,48 @@ def narrow(op: Op, input: Value, dim: int, start: Any, length: int) -> Value:
 
 @on("flip")
 def flip(op: Op, input: Value, *named: Any, dims: Any = None) -> Value:
-    return input.moved(_along(op, input, axes(spread(named, dims), input.ndim)))
+    return input.moved(along(op, input, axes(spread(named, dims), input.ndim)))
 
 
 @on("roll")
 def roll(op: Op, input: Value, shifts: Any, dims: Any = None) -> Value:
-    return input.moved(_along(op, input, axes(dims, input.ndim)))
+    return input.moved(along(op, input, axes(dims, input.ndim)))
 
 
 @on("tril triu")
 def triangle(op: Op, input: Value, diagonal: int = 0) -> Value:
-    return input.moved(_along(op, input, axes((-2, -1), input.ndim)))
+    return input.moved(along(op, input, axes((-2, -1), input.ndim)))
 
 
 @on("cumsum cumprod logcumsumexp")
 def scan(op: Op, input: Value, dim: int, dtype: Any = None) -> tuple[Dim, ...]:
-    return _along(op, input, [dim % input.ndim])
+    return along(op, input, [dim % input.ndim])
+
+
+@on("cummax cummin")
+def running_extreme(op: Op, input: Value, dim: int) -> list[tuple[Dim, ...]]:
+    return [scan(op, input, dim)] * 2
+
+
+@on("diff")
+def diff(op: Op, input: Value, n: int = 1, dim: int = -1) -> tuple[Dim, ...]:
+    return scan(op, input, dim)
+
+
+@on("rot90")
+def rot90(op: Op, input: Value, k: int = 1, dims: Sequence[int] = (0, 1)) -> Value:
+    return input.moved(along(op, input, axes(dims, input.ndim)))
+
+
+@on("index_fill")
+def index_fill(op: Op, input: Value, dim: int, index: Value, value: Any) -> tuple[Dim, ...]:
+    op.pin(*index.dims)
+    return scan(op, input, dim)
 
 
 @on("sort argsort")
 def sort(op: Op, input: Value, dim: int = -1, *_: Any, **__: Any) -> list[tuple[Dim, ...]]:
-    return [_along(op, input, [dim % input.ndim])] * len(op.shapes)
+    return [along(op, input, [dim % input.ndim])] * len(op.shapes)
 
 
 @on("topk")
@@ -162,17 +196,27 @@ def unfold(op: Op, input: Value, *args: Any, **kwargs: Any) -> Value:
     shape = op.shapes[0]
     if len(shape) > input.ndim:  # Tensor.unfold
         axis = (args[0] if args else kwargs["dimension"]) % input.ndim
-        return input.moved([*_along(op, input, [axis]), op.fixed(shape[-1])])
+        return input.moved([*along(op, input, [axis]), op.fixed(shape[-1])])
     *batch, channels, height, width = input.dims
     op.pin(height, width)
     window = op.fixed(shape[-2] // dims.size(channels))
     return input.moved([*batch, op.product(channels, window), op.fixed(shape[-1])])
 
 
+@on("fold")
+def fold(op: Op, input: Value, *_: Any, **__: Any) -> tuple[Dim, ...]:
+    *batch, patches, positions = input.dims
+    count, height, width = op.shapes[0][-3:]
+    channels = Atom(count, origin=op.label)
+    op.tie(patches, op.product(channels, op.fixed(dims.size(patches) // count)))
+    op.pin(positions)
+    return (*batch, channels, op.fixed(height), op.fixed(width))
+
+
 @on("index_select")
 def index_select(op: Op, input: Value, dim: int, index: Value) -> Value:
     op.pin(*index.dims)
-    return input.moved(_along(op, input, [dim % input.ndim]))
+    return input.moved(along(op, input, [dim % input.ndim]))
 
 
 def _match(op: Op, input: Value, dim: int, *others: Any) -> None:
@@ -211,4 +255,4 @@ def index_add(
 @on("pad constant_pad_nd")
 def pad(op: Op, input: Value, pad: Sequence[int], *_: Any, **__: Any) -> tuple[Dim, ...]:
     padded = {input.ndim - 1 - i // 2 for i, amount in enumerate(pad) if amount}
-    return _along(op, input, sorted(padded))
+    return along(op, input, sorted(padded))

@@ -18,7 +18,7 @@ def weighted(result: Sequence[Dim], *operands: Value | None) -> Value:
     return Value(tuple(result), tuple(slot for value in weights for slot in value.sources))
 
 
-@on("matmul mm bmm mv dot")
+@on("matmul mm bmm mv dot vdot")
 def matmul(op: Op, input: Value, other: Value) -> Value:
     op.contract((input, input.dims[-1]), (other, other.dims[-min(2, other.ndim)]))
     batch = op.broadcast(input.dims[:-2], other.dims[:-2])
@@ -52,6 +52,26 @@ def bilinear(op: Op, input1: Value, input2: Value, weight: Value, bias: Any = No
 @on("outer")
 def outer(op: Op, input: Value, vec2: Value) -> Value:
     return weighted([*input.dims, *vec2.dims], input, vec2)
+
+
+@on("tensordot")
+def tensordot(op: Op, a: Value, b: Value, dims: Any = 2) -> Value:
+    left, right = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    for i, j in zip(left, right, strict=True):
+        op.contract((a, a.dims[i]), (b, b.dims[j]))
+    rest = [
+        dim
+        for operand, summed in ((a, left), (b, right))
+        for axis, dim in enumerate(operand.dims)
+        if axis not in summed and axis - operand.ndim not in summed
+    ]
+    return weighted(rest, a, b)
+
+
+@on("cdist")
+def cdist(op: Op, x1: Value, x2: Value, *_: Any, **__: Any) -> tuple[Dim, ...]:
+    op.mix(op.tie(x1.dims[-1], x2.dims[-1]))
+    return (*op.broadcast(x1.dims[:-2], x2.dims[:-2]), x1.dims[-2], x2.dims[-2])
 
 
 @on("grouped_mm")

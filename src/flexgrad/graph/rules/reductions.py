@@ -135,6 +135,16 @@ def layer_norm(
     return input.dims
 
 
+@on("""mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy
+    binary_cross_entropy_with_logits""")
+def entrywise_loss(op: Op, *args: Any, **kwargs: Any) -> tuple[Dim, ...]:
+    each = pointwise(op, *args, **kwargs)
+    if op.shapes[0]:
+        return each
+    op.mix(*each)
+    return ()
+
+
 @on("cross_entropy nll_loss")
 def class_loss(op: Op, input: Value, target: Value, weight: Any = None, **_: Any) -> Any:
     if weight is not None or target.ndim == input.ndim:

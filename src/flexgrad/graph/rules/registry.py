@@ -41,8 +41,10 @@ def _name(func: Any) -> str:
         # A storage type's `unpack` may be anyone's.
         ours = package in ("torch", "flexgrad") or func.__name__ == "unpack"
         name = func.__name__ if ours else f"{package}.{func.__name__}"
-    name = name.removeprefix("aten::").strip("_")
-    return _ALIASES.get(name, name)
+    name = name.removeprefix("aten::")
+    if name == "rand":  # not `__rand__`, the reflected `&`
+        return name
+    return _ALIASES.get(name.strip("_"), name.strip("_"))
 
 
 def rule(*ops: str | Callable[..., Any]) -> Callable[[R], R]:

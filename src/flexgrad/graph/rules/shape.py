@@ -171,6 +171,11 @@ def stack(op: Op, tensors: Sequence[Value], dim: int = 0) -> Value:
     return cat(op, [unsqueeze(op, tensor, dim) for tensor in tensors], dim)
 
 
+@on("hstack", moves=True)
+def hstack(op: Op, tensors: Sequence[Value]) -> Value:
+    return cat(op, tensors, int(tensors[0].ndim > 1))
+
+
 def _pieces(op: Op, input: Value, dim: int, equal: bool) -> list[Value]:
     at = dim % input.ndim
     whole, sizes = input.dims[at], [shape[at] for shape in op.shapes]
