@@ -26,7 +26,7 @@ struct FloatMatrix {
 class FloatProduct {
  public:
   // The most columns in a tile, so that its sums stay in the L2 cache.
-  static constexpr int64_t kMostColumns = 2048;
+  static constexpr int64_t kMostColumns = 4096;
 
   // `bits` has a row per column of the product if `transposed`, and per column of x otherwise.
   FloatProduct(FloatMatrix x, BitMatrix bits, int64_t columns, float off, bool transposed,

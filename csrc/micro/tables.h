@@ -49,37 +49,45 @@ inline void build_tables(Line* table, const float* floats, float off) {
 }
 
 // The offset of the line that a field selects. Rotating and masking take an instruction each.
-inline uint32_t line_offset(uint32_t selector, int place, int bits) {
+inline uint64_t line_offset(uint32_t selector, int place, int bits) {
   const int turn = (place - __builtin_ctz(sizeof(Line))) & 31;
   return (selector >> turn | selector << (-turn & 31)) & low_bits(bits) * sizeof(Line);
 }
 
-// Not inlined, so that every table is addressed from one register.
+template <bool Overwrite, int... Bits>
+[[gnu::always_inline]] inline void add_column(Line& total, const char* tables, uint32_t selector) {
+  constexpr int kFields[] = {Bits...};
+  Line sum{};
+  int table = 0, place = 0;
+  UNROLL for (int bits : kFields) {
+    const uint64_t offset = line_offset(selector, place, bits);
+    UNROLL for (int i = 0; i < kLineVectors; ++i) {
+      const Floats entry = load<Floats>(tables + offset + (table + i * kVectorBytes));
+      sum.parts[i] = place ? sum.parts[i] + entry : entry;
+    }
+    table += sizeof(Line) << bits, place += bits;
+  }
+  UNROLL for (int i = 0; i < kLineVectors; ++i) {
+    total.parts[i] = Overwrite ? sum.parts[i] : sum.parts[i] + total.parts[i];
+  }
+}
+
+// Not inlined, so that every table is addressed from one register. Each instruction here counts:
+// a core that runs two threads is bound by their number, not by the loads.
 template <bool Overwrite, int... Bits>
 [[gnu::noinline]] void add_columns(const void* tables, const FloatPass pass) {
-  constexpr int kFields[] = {Bits...};
+  constexpr int kRun = 16;
+  const char* lines = static_cast<const char*>(tables);
   Line* sums = reinterpret_cast<Line*>(pass.sums);
-#pragma GCC unroll 2
-  for (int64_t column = 0; column < pass.columns; ++column) {
-    if (column % 16 == 0) {
-      for (const float* row : pass.to_cache) __builtin_prefetch(row + column, 0, 2);
-    }
-    Line sum{};
-    int table = 0, place = 0;
-    UNROLL for (int bits : kFields) {
-      const char* line = static_cast<const char*>(tables) +
-                         line_offset(pass.selectors[column], place, bits) + table;
-      UNROLL for (int i = 0; i < kLineVectors; ++i) {
-        const Floats entry = load<Floats>(line + i * kVectorBytes);
-        sum.parts[i] = place ? sum.parts[i] + entry : entry;
-      }
-      table += sizeof(Line) << bits, place += bits;
-    }
-    UNROLL for (int i = 0; i < kLineVectors; ++i) {
-      Floats& total = sums[column].parts[i];
-      total = Overwrite ? sum.parts[i] : sum.parts[i] + total;
-    }
+  const uint32_t* selectors = pass.selectors;
+  int64_t column = 0;
+  for (; column + kRun <= pass.columns; column += kRun, sums += kRun, selectors += kRun) {
+    for (const float* row : pass.to_cache) __builtin_prefetch(row + column, 0, 2);
+    UNROLL for (int i = 0; i < kRun; ++i)
+        add_column<Overwrite, Bits...>(sums[i], lines, selectors[i]);
   }
+  for (; column < pass.columns; ++column)
+    add_column<Overwrite, Bits...>(*sums++, lines, *selectors++);
 }
 
 template <int... Bits>
