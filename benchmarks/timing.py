@@ -14,15 +14,19 @@ def race(contenders: Mapping[str, Callable[[], object]], seconds: float = 2.0) -
             run()
         return (time.perf_counter() - start) / calls
 
-    for run in contenders.values():
+    def burst(run: Callable[[], object]) -> int:
         run()
-    # Short calls are timed in bursts of about 5 ms.
-    bursts = {name: max(1, int(5e-3 / clock(run, 1))) for name, run in contenders.items()}
+        return max(1, int(5e-3 / clock(run, 1)))
+
+    # Short calls are timed in bursts of about 5 ms, after one that refills the caches.
+    bursts = {name: burst(run) for name, run in contenders.items()}
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     deadline = time.perf_counter() + seconds
     rounds = 0
     while rounds < 5 or time.perf_counter() < deadline:
         for name, run in contenders.items():
+            if bursts[name] > 1:
+                run()
             samples[name].append(clock(run, bursts[name]))
         rounds += 1
     return {name: statistics.median(times) for name, times in samples.items()}
