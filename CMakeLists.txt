@@ -16,6 +16,7 @@ add_library(flexgrad_kernels SHARED
   csrc/layout.cpp
   csrc/packed_matmul.cpp
   csrc/parallel.cpp
+  csrc/shortcuts.cpp
   csrc/young.cpp
   csrc/isa/portable.cpp
 )

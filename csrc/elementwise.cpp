@@ -1,4 +1,4 @@
-// Packing, unpacking, scaling and counting.
+// Packing, unpacking, scaling, logic and counting.
 #include <optional>
 
 #include "parallel.h"
@@ -86,6 +86,22 @@ void expand_rows(const Rows& out, const Rows& words, bool may_join, int threads,
                 });
 }
 
+template <class Gate>
+void combine_rows(const Rows& out, const Rows& a, const Rows& b, int64_t length, int threads,
+                  Gate gate) {
+  const int64_t row_bytes = out.size(-1) * out.item;
+  prefer_huge_pages(out);
+  for_each_span(out.count(), ceil_div(length, 8), 0.1, threads,
+                [&](int64_t row, int64_t at, int64_t count) {
+                  uint8_t* to = out.at(row);
+                  const uint8_t *left = a.at(row) + at, *right = b.at(row) + at;
+                  std::transform(left, left + count, right, to + at, gate);
+                  if ((at + count) * 8 < length) return;
+                  if (length % 8) to[length / 8] &= low_bits(length % 8);
+                  std::fill(to + at + count, to + row_bytes, 0);
+                });
+}
+
 }  // namespace
 }  // namespace flexgrad
 
@@ -134,6 +150,15 @@ int fg_scale(FgTensor out_, FgTensor x_, FgTensor words, double off, double on, 
                   scale(out.at(row) + at * out.item, x.at(row) + at * step, step == 0, bits, count,
                         off, on);
                 });
+  });
+}
+
+int fg_gate(FgTensor out_, FgTensor a_, FgTensor b_, int64_t length, int gate, int threads) {
+  return guarded([&] {
+    const Rows out(out_), a(a_), b(b_);
+    if (gate == 0) combine_rows(out, a, b, length, threads, std::bit_and<uint8_t>());
+    if (gate == 1) combine_rows(out, a, b, length, threads, std::bit_or<uint8_t>());
+    if (gate == 2) combine_rows(out, a, b, length, threads, std::bit_xor<uint8_t>());
   });
 }
 

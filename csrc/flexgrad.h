@@ -26,6 +26,8 @@ int fg_pack_signs(FgTensor out, FgTensor window, FgTensor x, int64_t one, int64_
 int fg_unpack(FgTensor out, FgTensor words, int64_t off, int64_t on, int threads);
 // x is float32, and its last stride may be 0.
 int fg_scale(FgTensor out, FgTensor x, FgTensor words, double off, double on, int threads);
+// gate is 0 for AND, 1 for OR and 2 for XOR. out may have words of any size, and gets zero padding.
+int fg_gate(FgTensor out, FgTensor a, FgTensor b, int64_t length, int gate, int threads);
 int fg_popcount(FgTensor out, FgTensor words, int64_t length, int threads);
 
 // 0 <= count < length if wrap, and |count| <= length otherwise.
@@ -40,6 +42,26 @@ int fg_packed_matmul(FgTensor out, FgTensor a, FgTensor b, int64_t length, int a
                      int as_float, int threads);
 // x is float32 with any strides.
 int fg_float_matmul(FgTensor out, FgTensor x, FgTensor words, int off, int transposed, int threads);
+
+// Four of the above on contiguous matrices, given by their addresses. Floats are float32, and a
+// window of 0 is none.
+struct FgPackSigns {
+  int64_t out, window, x, rows, length, threads;
+};
+struct FgScale {
+  int64_t out, x, words, rows, length, row_bytes, threads;
+  double off, on;
+};
+struct FgGate {
+  int64_t out, a, b, rows, length, row_bytes, gate, threads;
+};
+struct FgPackedMatmul {
+  int64_t out, a, b, a_rows, b_rows, a_row_bytes, b_row_bytes, length, a_off, b_off, threads;
+};
+int fg_pack_signs_dense(const FgPackSigns* call);
+int fg_scale_dense(const FgScale* call);
+int fg_gate_dense(const FgGate* call);
+int fg_packed_matmul_dense(const FgPackedMatmul* call);
 
 // Convolutions. Floats are float32 of shape (N, C, H, W), contiguous or channels-last, words have
 // shape (N, H, W, words), and csrc/conv/images.h lists the numbers in geometry, all below 2**24.

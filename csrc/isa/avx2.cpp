@@ -44,11 +44,12 @@ inline Bytes zip_high(Bytes a, Bytes b) {
   return Bytes(_mm256_unpackhi_epi8(__m256i(a), __m256i(b)));
 }
 
-inline Longs popcounts(Bytes bytes) {
+inline Bytes popcounts(Bytes bytes) {
   const Bytes table = load_table(kNibblePopcounts);
-  const Bytes counts = look_up(table, bytes & 15) + look_up(table, Bytes(Shorts(bytes) >> 4) & 15);
-  return Longs(_mm256_sad_epu8(__m256i(counts), __m256i{}));
+  return look_up(table, bytes & 15) + look_up(table, Bytes(Shorts(bytes) >> 4) & 15);
 }
+
+inline Longs sum_bytes(Bytes bytes) { return Longs(_mm256_sad_epu8(__m256i(bytes), __m256i{})); }
 
 }  // namespace
 }  // namespace flexgrad

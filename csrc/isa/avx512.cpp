@@ -41,11 +41,12 @@ inline Bytes zip_high(Bytes a, Bytes b) {
   return Bytes(_mm512_unpackhi_epi8(__m512i(a), __m512i(b)));
 }
 
-inline Longs popcounts(Bytes bytes) {
+inline Bytes popcounts(Bytes bytes) {
   const Bytes table = load_table(kNibblePopcounts);
-  const Bytes counts = look_up(table, bytes & 15) + look_up(table, Bytes(Shorts(bytes) >> 4) & 15);
-  return Longs(_mm512_sad_epu8(__m512i(counts), __m512i{}));
+  return look_up(table, bytes & 15) + look_up(table, Bytes(Shorts(bytes) >> 4) & 15);
 }
+
+inline Longs sum_bytes(Bytes bytes) { return Longs(_mm512_sad_epu8(__m512i(bytes), __m512i{})); }
 
 }  // namespace
 }  // namespace flexgrad

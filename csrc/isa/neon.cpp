@@ -33,8 +33,10 @@ inline Bytes zip_low(Bytes a, Bytes b) { return Bytes(vzip1q_u8(uint8x16_t(a), u
 
 inline Bytes zip_high(Bytes a, Bytes b) { return Bytes(vzip2q_u8(uint8x16_t(a), uint8x16_t(b))); }
 
-inline Longs popcounts(Bytes bytes) {
-  return Longs(vpaddlq_u32(vpaddlq_u16(vpaddlq_u8(vcntq_u8(uint8x16_t(bytes))))));
+inline Bytes popcounts(Bytes bytes) { return Bytes(vcntq_u8(uint8x16_t(bytes))); }
+
+inline Longs sum_bytes(Bytes bytes) {
+  return Longs(vpaddlq_u32(vpaddlq_u16(vpaddlq_u8(uint8x16_t(bytes)))));
 }
 
 }  // namespace

@@ -30,14 +30,18 @@ inline uint32_t top_bits(Ints values) {
   return both | both >> 32;
 }
 
-inline Longs popcounts(Bytes bytes) {
+inline Bytes popcounts(Bytes bytes) {
   constexpr uint64_t kEachByte = 0x0101010101010101;
   Longs counts = Longs(bytes);
   counts -= counts >> 1 & 0x55 * kEachByte;
   counts = (counts & 0x33 * kEachByte) + (counts >> 2 & 0x33 * kEachByte);
-  counts = (counts + (counts >> 4)) & 0x0f * kEachByte;
-  for (int width = 8; width < 64; width *= 2) counts += counts >> width;
-  return counts & 127;
+  return Bytes((counts + (counts >> 4)) & 0x0f * kEachByte);
+}
+
+inline Longs sum_bytes(Bytes bytes) {
+  const Longs pairs = Longs((Shorts(bytes) & 255) + (Shorts(bytes) >> 8));
+  const Longs quads = pairs + (pairs >> 16);
+  return (quads + (quads >> 32)) & 0xffff;
 }
 
 }  // namespace

@@ -3,7 +3,8 @@
 //   Ints widen_bytes(from), widen_shorts(from)          load and sign-extend
 //   store_as_bytes(to, Ints), store_as_shorts(to, Ints) store values that fit
 //   uint32_t top_bits(Ints)                             the sign bit of each lane
-//   Longs popcounts(Bytes)                              the set bits in each 64
+//   Bytes popcounts(Bytes)                              the set bits in each byte
+//   Longs sum_bytes(Bytes)                              the sum of each eight
 //
 // One with a byte shuffle also includes panels.h, which needs, within each 128-bit lane:
 //

@@ -132,6 +132,13 @@ void check_elementwise(int64_t rows, int64_t length) {
 
   const auto words = words_of(rows, length);
   CHECK(fg_scale(scaled, x, words, -3, 1, threads()) == kOk);
+  const auto others = words_of(rows, length);
+  const int gate = below(3);
+  CHECK(fg_gate(signs, words, others, length, gate, threads()) == kOk);
+  CHECK(signs.holds(length, [&](int64_t i, int64_t j) {
+    const int set = words.bit(i, j) + others.bit(i, j);
+    return gate == 0 ? set == 2 : gate == 1 ? set > 0 : set == 1;
+  }));
   const Matrix<int64_t> counts(rows, 1, true);
   CHECK(fg_popcount(counts, words, length, threads()) == kOk);
   x.for_each([&](int64_t i, int64_t j) {

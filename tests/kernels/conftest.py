@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from flexgrad import kernels
-from flexgrad.kernels import conv, cpu, native
+from flexgrad.kernels import conv, cpu, native, shortcuts
 
 
 @pytest.fixture(params=[*native.supported_paths(), "reference"])
@@ -12,6 +12,7 @@ def back_end(request, monkeypatch):
     if request.param == "reference":
         for name in set(kernels.__all__) - {"kernel_path"}:
             monkeypatch.setattr(cpu, name, lambda *args: NotImplemented)
+        monkeypatch.setattr(shortcuts, "dense_address", lambda tensor: 0)
         monkeypatch.setattr(conv.cpu, "_is_native", lambda *args: False)
     else:
         native.select_path(request.param)

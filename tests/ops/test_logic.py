@@ -41,6 +41,28 @@ def test_gates_broadcast(name, shapes):
 
 
 @pytest.mark.parametrize("name", GATES)
+@pytest.mark.parametrize("shape", [(320,), (3, 70), (2, 3, 7)])
+@pytest.mark.parametrize("word", [torch.uint8, torch.int32, torch.float64])
+def test_gates_on_like_operands(name, shape, word):
+    gate, _, form = GATES[name]
+    a, b = pair(*shape, word=word), pair(*shape, word=word)
+    assert gate(a[0], b[0]).raw.dtype == word
+    assert_twins(gate(a[0], b[0]), form(a[1], b[1]), a, b)
+
+
+def test_one_bit_broadcasts_along_a_word():
+    a, b = pair(3, 1), pair(3, 20)
+    assert_twins(a[0] & b[0], a[1] * b[1], a, b)
+
+
+def test_a_hook_may_repack_the_saved_operands():
+    a, b = pair(32, 32), pair(32, 32)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.T.contiguous().T, lambda t: t):
+        result = a[0] & b[0]
+    assert_twins(result, a[1] * b[1], a, b)
+
+
+@pytest.mark.parametrize("name", GATES)
 def test_in_place_gates(name):
     _, in_place, form = GATES[name]
     a, b = pair(3, 40), pair(40)

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 from .autograd import backward_pass_id as backward_pass_id
 from .autograd import bare_apply as bare_apply
+from .autograd import forward_mode_is_on as forward_mode_is_on
 from .autograd import has_tangent as has_tangent
 from .autograd import in_backward as in_backward
 from .autograd import is_batched as is_batched
@@ -47,17 +48,22 @@ from .compiler import keep_uncompiled as keep_uncompiled
 from .compiler import leave_compiled_graph as leave_compiled_graph
 from .compiler import never_compiled as never_compiled
 from .dispatcher import DispatchWatcher as DispatchWatcher
+from .dispatcher import any_autocast_is_on as any_autocast_is_on
 from .dispatcher import aten_op as aten_op
 from .dispatcher import can_skip_dispatcher as can_skip_dispatcher
 from .dispatcher import changes_geometry as changes_geometry
+from .dispatcher import dense_address as dense_address
 from .dispatcher import function_mode_is_active as function_mode_is_active
 from .dispatcher import function_rules_are_on as function_rules_are_on
 from .dispatcher import is_composite as is_composite
+from .dispatcher import is_plain_memory as is_plain_memory
 from .dispatcher import names_a_view as names_a_view
 from .dispatcher import native_pad as native_pad
 from .dispatcher import operator_name as operator_name
+from .dispatcher import ops_are_watched as ops_are_watched
 from .dispatcher import pad_sequence as pad_sequence
 from .dispatcher import returns_view as returns_view
+from .dispatcher import rules_come_first as rules_come_first
 from .dispatcher import run_composite as run_composite
 from .dispatcher import with_function_rules as with_function_rules
 from .dispatcher import without_autocast as without_autocast

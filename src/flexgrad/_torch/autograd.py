@@ -62,9 +62,13 @@ def is_batched(tensor: Tensor) -> bool:
     return functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
 
 
+def forward_mode_is_on() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def has_tangent(tensor: Tensor) -> bool:
     """Whether forward-mode autograd is at work on this tensor, here."""
-    if torch.autograd.forward_ad._current_level < 0 or not torch._C._is_fwd_grad_enabled():
+    if not forward_mode_is_on() or not torch._C._is_fwd_grad_enabled():
         return False
     if torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradCPU):
         return False

@@ -5,15 +5,18 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._pytree import tree_leaves
 
 from .autograd import transforms_are_active
+from .wrappers import PLAIN_TYPES
 
 function_mode_is_active = torch._C._is_torch_function_mode_enabled
 function_rules_are_on = torch._C._is_torch_function_enabled
 with_function_rules = torch._C._EnableTorchFunction
 without_function_rules = torch._C.DisableTorchFunctionSubclass
+any_autocast_is_on = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast
 pad_sequence = torch._C._nn.pad_sequence
 native_pad = torch._C._nn.pad  # where dynamo ends up, since it looks inside `F.pad`
@@ -77,17 +80,44 @@ def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
     )
 
 
-def can_skip_dispatcher(tensor: torch.Tensor) -> bool:
-    """Whether this is plain CPU memory that no mode, transform, tracer or profiler is watching."""
+_is_subclass_like = torch._C._dispatch_isTensorSubclassLike
+_is_tracing = torch._C._is_tracing
+_profiler = torch.autograd.profiler
+
+
+def rules_come_first() -> bool:
+    """Whether torch would hand a call straight to a subclass's `__torch_function__`."""
+    return function_rules_are_on() and not function_mode_is_active()
+
+
+def ops_are_watched() -> bool:
+    """Whether a transform, a tracer or a profiler has to see every op."""
+    return _is_tracing() or transforms_are_active() or _profiler._is_profiler_enabled
+
+
+def is_plain_memory(tensor: Tensor) -> bool:
+    """Whether this is ordinary CPU memory, and no dispatch mode is on."""
     return tensor.is_cpu and not (
-        torch._C._dispatch_isTensorSubclassLike(tensor)
+        _is_subclass_like(tensor)
         or tensor.is_neg()
         or tensor.is_quantized
         or tensor._is_zerotensor()
-        or torch._C._is_tracing()
-        or transforms_are_active()
-        or torch.autograd.profiler._is_profiler_enabled
     )
+
+
+def can_skip_dispatcher(tensor: Tensor) -> bool:
+    return not ops_are_watched() and is_plain_memory(tensor)
+
+
+def dense_address(tensor: Any) -> int:
+    """Where the entries of a contiguous tensor in plain memory start; 0 for anything else."""
+    if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu or _is_subclass_like(tensor):
+        return 0
+    if tensor.is_neg() or not tensor.is_contiguous():
+        return 0
+    address, offset = tensor.data_ptr(), tensor.storage_offset()
+    # Empty tensors, zero tensors and freed storages have no memory below their offset.
+    return 0 if offset and address == offset * tensor.itemsize else address
 
 
 class DispatchWatcher(torch.utils._python_dispatch.TorchDispatchMode):

@@ -8,6 +8,8 @@ from torch import Tensor
 
 _T = TypeVar("_T", bound=Tensor)
 assign_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+_is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
+_make_blank = Tensor._make_wrapper_subclass
 _VIEW_KEY = torch._C.DispatchKey.ADInplaceOrView
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 can_assign_data = torch._has_compatible_shallow_copy_type
@@ -28,21 +30,24 @@ def make_wrapper(
     Autograd checks the version of the wrapper that it saved, so sharing the counter is what
     makes it notice a write to the storage.
     """
-    inference = raw.is_inference()
-    with torch._C._InferenceMode(inference):
-        blank = Tensor._make_wrapper_subclass(
-            cls, shape, strides, offset, dtype=dtype, device=raw.device
-        )
-        if inference or type(raw) not in PLAIN_TYPES:
-            return blank
+    inference, device = raw.is_inference(), raw.device
+    # The guards cost as much as the rest, and the usual call needs none of them.
+    if inference != torch.is_inference_mode_enabled() or (
+        not inference and _is_excluded(_VIEW_KEY)
+    ):
         # Inside `__torch_dispatch__`, aliases would otherwise get counters of their own.
         with (
+            torch._C._InferenceMode(inference),
             torch._C._SetExcludeDispatchKeyGuard(_VIEW_KEY, False),
-            torch._C.DisableTorchFunction(),
         ):
-            wrapper = Tensor._make_subclass(cls, raw)
-            assign_data(wrapper, blank)
-        return wrapper
+            return make_wrapper(cls, raw, shape, strides, offset, dtype)
+    blank = _make_blank(cls, shape, strides, offset, None, dtype, torch.strided, device)
+    if inference or type(raw) not in PLAIN_TYPES:
+        return blank
+    with torch._C.DisableTorchFunction():
+        wrapper = Tensor._make_subclass(cls, raw)
+        assign_data(wrapper, blank)
+    return wrapper
 
 
 def assign_wrapper(wrapper: Tensor, other: Tensor) -> None:

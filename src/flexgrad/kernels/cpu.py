@@ -25,6 +25,7 @@ _float_matmul = bind("fg_float_matmul", "TTTiii")
 _bop_step = bind("fg_bop_step", "TTTTddlli")
 _bop_fused_step = bind("fg_bop_fused_step", "TTTTTiddlli")
 
+LONGEST_PRODUCT = 2**30 - 1
 # The bits of 1, -1 and infinity, read as signed integers.
 _FLOAT_BITS = {
     torch.float32: (0x3F800000, -0x40800000, 0x7F800000),
@@ -132,7 +133,7 @@ def scatter_(
 def packed_matmul(
     out: Tensor, a: Tensor, b: Tensor, length: int, a_off: int, b_off: int, dtype: torch.dtype
 ) -> Any:
-    if not 0 < length < 1 << 30:
+    if not 0 < length <= LONGEST_PRODUCT:
         return NotImplemented
     as_float = dtype == torch.float32
     target = out if as_float or dtype == torch.int32 else torch.empty_like(out, dtype=torch.int32)

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
-from .._torch import can_skip_dispatcher
-from . import cpu, meta, reference, triton
+from .._torch import is_plain_memory, ops_are_watched
+from . import cpu, meta, reference, shortcuts, triton
 
 _library = torch.library.Library("flexgrad", "DEF")
 
@@ -32,14 +32,17 @@ def define(schema: str, family: Family = (meta, cpu, reference)) -> Callable[...
     _library.impl(name, getattr(family[0], name), "Meta")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     op = getattr(torch.ops.flexgrad, name).default
+    shortcut = getattr(shortcuts, name, None)
 
     def call(*args: Any) -> Any:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or ops_are_watched():
             return op(*args)
         # The round trip through the dispatcher costs more than a small kernel.
+        if shortcut is not None and (out := shortcut(*args)) is not None:
+            return out
         for i in tensors:
             x = args[i]
-            if x is not None and not (isinstance(x, Tensor) and can_skip_dispatcher(x)):
+            if x is not None and not (isinstance(x, Tensor) and is_plain_memory(x)):
                 return op(*args)
         return on_cpu(*args)
 

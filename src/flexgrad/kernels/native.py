@@ -23,11 +23,16 @@ def bind(name: str, signature: str) -> Callable[..., None]:
     """Wrap an entry point. Each letter is an argument: Tensor, long, int or double."""
     function = getattr(_library, name)
     function.argtypes = [_TYPES[letter] for letter in signature]
-    function.restype = _raise_for
+    function.restype = raise_for
     return function
 
 
-def _raise_for(status: int) -> None:
+def bind_record(name: str, fields: str) -> tuple[Callable[[bytes], int], Callable[..., bytes]]:
+    """An entry point that takes one record and returns a status, and what packs that record."""
+    return getattr(_library, name), struct.Struct(fields).pack
+
+
+def raise_for(status: int) -> None:
     if status == _OUT_OF_MEMORY:
         raise MemoryError("A flexgrad kernel could not allocate its scratch memory.")
     if status:

@@ -11,8 +11,9 @@ from .._torch import transforms_are_active, without_function_rules
 from ..kernels import conv
 from ..kernels.conv import Axis, Geometry, reference
 from ..tensor import Packed, plain, rule, unpack_for
+from ..tensor.arguments import check_devices
 from .images import along_channels, is_channels_last, per_axis
-from .linear import check_devices, has_kernel, product_dtype
+from .linear import has_kernel, product_dtype
 
 
 def _operand(tensor: Tensor) -> tuple[Tensor, int | None]:

@@ -9,11 +9,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
 from .. import kernels
-from .._torch import function_mode_is_active
+from .._torch import bare_apply, function_mode_is_active, unwrap_if_dead
 from ..tensor import Bits, Packed, Signs, straight_through, unpack_for
 from ..tensor.arguments import as_tensor, gradient_dtype
 from ..tensor.entry import entry_point
 from ..tensor.straight_through import refuse_tangent
+from ..tensor.words import along_last
 from .images import is_channels_last
 
 Estimator = str | Callable[[Tensor, Tensor], Tensor]
@@ -21,7 +22,8 @@ Estimator = str | Callable[[Tensor, Tensor], Tensor]
 
 def _row_dim(x: Tensor) -> int:
     """The dim to pack along, which keeps the memory format."""
-    return 1 if is_channels_last(x) else max(x.dim() - 1, 0)
+    dims = x.dim()
+    return 1 if dims > 3 and is_channels_last(x) else dims and dims - 1
 
 
 class ClippedSign(torch.autograd.Function):
@@ -30,9 +32,7 @@ class ClippedSign(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Signs:
         dim = ctx.dim = _row_dim(x)
-        ctx.moves = dim < x.dim() - 1
-        rows = x.movedim(dim, -1) if ctx.moves else x if x.dim() else x[None]
-        words, window = kernels.pack_signs_clipped(rows)
+        words, window = kernels.pack_signs_clipped(along_last(x, dim))
         ctx.save_for_backward(window)
         return Signs._from_rows(words, x.shape, x.dtype, dim)
 
@@ -41,9 +41,12 @@ class ClippedSign(torch.autograd.Function):
         (window,) = ctx.saved_tensors
         if torch.is_grad_enabled() or grad.dim() == 0:
             return grad * Bits._from_rows(window, grad.shape, grad.dtype, ctx.dim).unpack()
-        if ctx.moves:
+        if ctx.dim < grad.dim() - 1:
             return kernels.scale(grad.movedim(ctx.dim, -1), window, 0.0, 1.0).movedim(-1, ctx.dim)
         return kernels.scale(grad, window, 0.0, 1.0)
+
+
+_record_clipped_sign = bare_apply(ClippedSign)
 
 
 class Estimate(torch.autograd.Function):
@@ -101,18 +104,19 @@ def _floats(x: Any) -> Tensor:
 @entry_point
 def _sign(x: Any, estimator: str) -> Signs:
     check_estimator(estimator)
-    if isinstance(x, Signs):
-        return x.clone()  # type: ignore[return-value]
-    x = unpack_for("sign", as_tensor("x", x))
-    if x.is_complex():
-        raise TypeError(f"`x` must be real, not {x.dtype}. Take its `.real` or `.imag`.")
-    if x.dtype == torch.bool:
+    if type(x) is not Tensor:
+        if isinstance(x, Signs):
+            return x.clone()  # type: ignore[return-value]
+        x = unpack_for("sign", as_tensor("x", x))
+    if (dtype := x.dtype).is_complex:
+        raise TypeError(f"`x` must be real, not {dtype}. Take its `.real` or `.imag`.")
+    if dtype == torch.bool:
         raise TypeError("`x` holds bools, whose signs are all +1. Use `fg.pack(x).signs()`.")
     refuse_tangent(x)
     if not (x.requires_grad and torch.is_grad_enabled()):
         return Signs.pack(x, _row_dim(x))
     if estimator == "clipped":
-        return ClippedSign.apply(x)
+        return _record_clipped_sign(unwrap_if_dead(x))
     return straight_through(Signs.pack(x.detach(), _row_dim(x)), x)
 
 

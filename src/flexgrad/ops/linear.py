@@ -8,46 +8,43 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import kernels
-from .._torch import OpOverload, without_function_rules
+from .._torch import (
+    OpOverload,
+    any_autocast_is_on,
+    bare_apply,
+    forward_mode_is_on,
+    unwrap_if_dead,
+    without_function_rules,
+)
 from ..tensor import FlexTensor, Packed, plain, rule, unpack_for
+from ..tensor.arguments import check_devices
 from .factored import times_rows, weight_gradient
 
 aten = torch.ops.aten
 
 
-def has_kernel(*operands: Any) -> bool:
-    """Whether each operand is packed or a plain dense float tensor, and one is packed."""
-    return any(isinstance(t, Packed) for t in operands) and all(
-        isinstance(t, Packed)
-        or (
-            isinstance(t, Tensor)
-            and not isinstance(t, FlexTensor)
-            and t.is_floating_point()
-            and t.layout == torch.strided
-            and not t.is_nested
-        )
-        for t in operands
+def has_kernel(a: Any, b: Any) -> bool:
+    """Whether one operand is packed, and the other is packed or a plain dense float tensor."""
+    other = b if isinstance(a, Packed) else a if isinstance(b, Packed) else None
+    return isinstance(other, Packed) or (
+        isinstance(other, Tensor)
+        and not isinstance(other, FlexTensor)
+        and other.is_floating_point()
+        and other.layout == torch.strided
+        and not other.is_nested
     )
-
-
-def check_devices(name: str, *operands: Tensor | None) -> None:
-    devices = dict.fromkeys(str(tensor.device) for tensor in operands if tensor is not None)
-    if len(devices) > 1:
-        raise RuntimeError(
-            f"The operands of `{name}` are on the devices {' and '.join(devices)}. "
-            "Move them to one with `.to(device)`."
-        )
 
 
 def product_dtype(a: Tensor, b: Tensor) -> torch.dtype:
     """A packed operand is exact in every dtype, so it follows autocast or the float operand."""
-    if isinstance(a, Packed) and isinstance(b, Packed):
-        dtype = torch.promote_types(a.dtype, b.dtype)
-    else:
-        dtype = b.dtype if isinstance(a, Packed) else a.dtype
-    device = a.device.type
-    if dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
+    if not isinstance(a, Packed):
+        dtype = a.dtype
+    elif (dtype := b.dtype) != a.dtype and isinstance(b, Packed):
+        dtype = torch.promote_types(a.dtype, dtype)
+    if any_autocast_is_on() and dtype != torch.float64:
+        device = a.device.type
+        if device != "meta" and torch.is_autocast_enabled(device):
+            return torch.get_autocast_dtype(device)
     return dtype
 
 
@@ -112,6 +109,27 @@ def _flat_rows(tensor: Tensor) -> Tensor:
     )
 
 
+def _linear_values(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    # The bias is added before the one rounding to a narrow dtype.
+    wide = dtype if bias is None or dtype.itemsize >= 4 else torch.float32
+    *leading, depth = x.shape
+    rows = x._rows() if isinstance(x, Packed) else x.to(wide)
+    if len(leading) != 1:
+        rows = _flat_rows(rows)
+    if not isinstance(x, Packed):
+        assert isinstance(weight, Packed)
+        out = kernels.float_matmul(rows, weight._rows(), depth, weight.off, True)
+    elif isinstance(weight, Packed):
+        out = kernels.packed_matmul(rows, weight._rows(), depth, x.off, weight.off, wide)
+    else:
+        out = kernels.float_matmul(weight.to(wide), rows, depth, x.off, True)
+        out = out.T.contiguous().detach()
+    if bias is not None:
+        out = out.add_(bias).to(dtype)
+    # Detached, so that autograd takes the result for a fresh tensor and not for a view.
+    return out if len(leading) == 1 else out.view(*leading, weight.shape[0]).detach()
+
+
 class Linear(torch.autograd.Function):
     """`F.linear` as one graph node: the same kernels as `@`, with less Python around them."""
 
@@ -120,27 +138,9 @@ class Linear(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         ctx.input_shape = x.shape
-        ctx.save_for_backward(
-            x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None
-        )
-        # The bias is added before the one rounding to a narrow dtype.
-        wide = dtype if bias is None else torch.promote_types(dtype, torch.float32)
-        depth = x.shape[-1]
-        if not isinstance(weight, Packed):
-            assert isinstance(x, Packed)
-            rows = _flat_rows(x._rows())
-            out = kernels.float_matmul(weight.to(wide), rows, depth, x.off, True).T.contiguous()
-        elif isinstance(x, Packed):
-            rows = _flat_rows(x._rows())
-            out = kernels.packed_matmul(rows, weight._rows(), depth, x.off, weight.off, wide)
-        else:
-            out = kernels.float_matmul(
-                _flat_rows(x).to(wide), weight._rows(), depth, weight.off, True
-            )
-        if bias is not None:
-            out = out.add_(bias).to(dtype)
-        # Detached, so that autograd takes the result for a fresh tensor and not for a view.
-        return (out if x.dim() == 2 else out.view(*x.shape[:-1], weight.shape[0])).detach()
+        to_x, to_weight, _, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if to_weight else None, weight if to_x else None)
+        return _linear_values(x, weight, bias, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -155,25 +155,32 @@ class Linear(torch.autograd.Function):
             )
 
 
+_record_linear = bare_apply(Linear)
+
+
 @rule(F.linear, on=Packed)
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     with without_function_rules():
         if not has_kernel(input, weight):
             return NotImplemented
         check_devices("linear", input, weight, bias)
-        if input.dim() == 0 or weight.dim() == 0 or input.shape[-1] != weight.shape[-1]:
+        shape, weight_shape = input.shape, weight.shape
+        if not (shape and weight_shape and shape[-1] == weight_shape[-1]):
             raise RuntimeError(
-                f"`input` of shape {tuple(input.shape)} does not fit `weight` of shape "
-                f"{tuple(weight.shape)}: their last dims, counted in bits, must be equal."
+                f"`input` of shape {tuple(shape)} does not fit `weight` of shape "
+                f"{tuple(weight_shape)}: their last dims, counted in bits, must be equal."
             )
         dtype = product_dtype(input, weight)
-        if weight.dim() == 2 and (
-            bias is None or (not isinstance(bias, FlexTensor) and bias.shape == weight.shape[:1])
+        if len(weight_shape) == 2 and (
+            bias is None or (not isinstance(bias, FlexTensor) and bias.shape == weight_shape[:1])
         ):
-            return Linear.apply(input, weight, bias, dtype)
-    if weight.dim() > 2:
+            if not (torch.is_grad_enabled() or forward_mode_is_on()):
+                return _linear_values(input, weight, bias, dtype)
+            bias = bias if bias is None else unwrap_if_dead(bias)
+            return _record_linear(unwrap_if_dead(input), unwrap_if_dead(weight), bias, dtype)
+    if len(weight_shape) > 2:
         raise RuntimeError(
-            f"`weight` must have one or two dims, not the shape {tuple(weight.shape)}."
+            f"`weight` must have one or two dims, not the shape {tuple(weight_shape)}."
         )
     product = _matmul(input, weight.t())
     if bias is None:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from .. import kernels
-from .._torch import without_function_rules
+from .._torch import bare_apply, without_function_rules
+from ..kernels import shortcuts
 from ..tensor import Bits, FlexTensor, Packed, plain, rule, straight_through, unpack_for
-from ..tensor.arguments import as_tensor
+from ..tensor.arguments import as_tensor, check_devices
 from ..tensor.words import retype
 from .estimators import pack_exactly
 
@@ -42,10 +43,10 @@ def with_rows(first: Packed, words: Tensor, shape: torch.Size, dtype: torch.dtyp
 def _broadcast_rows(tensor: Packed, length: int) -> Tensor:
     """The rows, stretched to `length` bits. The other dims broadcast by themselves."""
     shape = tensor.shape
+    if tensor._owner is None and tensor.packed_dim == len(shape) - 1 and shape[-1] == length:
+        return tensor.raw
     if row_length(shape) != length:
         tensor = tensor.expand(*shape[:-1], length)  # type: ignore[assignment]
-    elif tensor._owner is None and tensor.packed_dim == len(shape) - 1:
-        return tensor.raw
     return tensor._rows()
 
 
@@ -71,14 +72,21 @@ def _scale_by_bits(grad: Tensor, bits: Tensor | None, clear: float, set_: float)
 class Logic(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Bits, b: Bits, gate: Gate) -> Packed:
-        ctx.slopes = gate.slopes
+        ctx.gate = gate
         to_a, to_b, _ = ctx.needs_input_grad
         ctx.save_for_backward(a if to_b else None, b if to_a else None)
         shape, dtype = a.shape, a.dtype
-        if b.shape != shape:
-            shape = _broadcast_shape(a, b, gate)
         if b.dtype != dtype:
             dtype = torch.promote_types(dtype, b.dtype)
+        ctx.alike = alike = b.shape == shape
+        if (
+            alike
+            and _are_whole_rows(a, b, len(shape))
+            and (words := shortcuts.gate(gate.name, a.raw, b.raw, shape[-1])) is not None
+        ):
+            return a._from_rows(words, shape, dtype, a.packed_dim)
+        check_devices(gate.name, a, b)
+        shape = _broadcast_shape(a, b, gate)
         length = row_length(shape)
         words = gate.on_words(_int32_rows(a, length), _int32_rows(b, length))
         return with_rows(a, _zero_padded(words, length), shape, dtype)
@@ -86,11 +94,29 @@ class Logic(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         a, b = ctx.saved_tensors
+        clear, set_ = ctx.gate.slopes
+        if (
+            ctx.alike
+            and type(a) is type(b) is Bits
+            and _are_whole_rows(a, b, grad.dim())  # a hook on saved tensors may have repacked them
+            and not torch.is_grad_enabled()
+            and (both := shortcuts.scale_by_both(grad, b.raw, a.raw, clear, set_))
+        ):
+            return *both, None
         with without_function_rules():
-            return _scale_by_bits(grad, b, *ctx.slopes), _scale_by_bits(grad, a, *ctx.slopes), None
+            return _scale_by_bits(grad, b, clear, set_), _scale_by_bits(grad, a, clear, set_), None
+
+
+_record_logic = bare_apply(Logic)
+
+
+def _are_whole_rows(a: Packed, b: Packed, dims: int) -> bool:
+    return a._owner is b._owner is None and a.packed_dim == b.packed_dim == dims - 1
 
 
 def _broadcast_shape(a: Tensor, b: Tensor, gate: Gate) -> torch.Size:
+    if a.shape == b.shape:
+        return a.shape
     ndim = max(a.dim(), b.dim())
     pairs = list(zip(*((1,) * (ndim - t.dim()) + tuple(t.shape) for t in (a, b)), strict=True))
     if any(m != n and 1 not in (m, n) for m, n in pairs):
@@ -111,16 +137,13 @@ def _as_bits(operand: Any, partner: Packed, gate: Gate) -> Bits:
 
 def combine(gate: Gate, a: Any, b: Any) -> Packed:
     """Apply a gate to two operands, at least one packed. The result has the first one's type."""
+    if type(a) is type(b) is Bits:
+        with without_function_rules():
+            return _record_logic(a, b, gate)
     first = a if isinstance(a, Packed) else b
-    if type(a) is not Bits or type(b) is not Bits:
-        a, b = _as_bits(a, first, gate), _as_bits(b, first, gate)
+    a, b = _as_bits(a, first, gate), _as_bits(b, first, gate)
     with without_function_rules():
-        if a.device != b.device:
-            raise RuntimeError(
-                f"The operands of `{gate.name}` are on the devices {a.device} and {b.device}. "
-                "Move one with `.to(device)`."
-            )
-        return Logic.apply(a, b, gate)._read_as(type(first))
+        return _record_logic(a, b, gate)._read_as(type(first))
 
 
 def assign(target: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:

@@ -16,17 +16,11 @@ from ..resize.ages import STALE
 from ..resize.optimizers import stale_error
 from ..tensor import Packed
 from ..tensor.shards import first_row, placed_like
+from ..tensor.words import along_last
 from .in_backward import UpdateInBackward
 from .parameters import listed, members, wrong_optimizer
 
 _STATE_DTYPES = (torch.float32, torch.bfloat16, torch.int8)
-
-
-def _in_rows(tensor: Tensor, parameter: Packed) -> Tensor:
-    """A view that runs along the parameter's packed dim last, as its words do."""
-    if parameter.packed_dim == tensor.dim() - 1:
-        return tensor
-    return torch.atleast_1d(tensor).movedim(parameter.packed_dim, -1)
 
 
 def _new_state(parameter: Packed, dtype: torch.dtype) -> dict[str, Any]:
@@ -129,16 +123,17 @@ class Bop(NoticesGradScaler, Optimizer):
             # A parameter that is a view has no words of its own, so a copy is stepped instead.
             part = local(parameter)
             whole = part._compact()
+            dim = whole.packed_dim
             if len(gradient) == 1:
                 above = first_row(parameter) * math.prod(whole.raw.shape[1:-1])
                 kernel: Any = partial(kernels.bop_step_, first_row=above)
-                gradient = (_in_rows(local(gradient[0]).to_dense(), whole),)
+                gradient = (along_last(local(gradient[0]).to_dense(), dim),)
             else:
                 kernel = kernels.bop_fused_step_
             kernel(
-                *(whole.raw, whole._length(), _in_rows(local(state["moment"]), whole), *gradient),
+                *(whole.raw, whole._length(), along_last(local(state["moment"]), dim), *gradient),
                 *(float(group["lr"]), float(group["threshold"])),
-                scales=_in_rows(local(state["scale"]), whole) if "scale" in state else None,
+                scales=along_last(local(state["scale"]), dim) if "scale" in state else None,
                 # Counted, not drawn, so that resumed runs and all ranks round alike.
                 seed=(int(state["step"]) << 24) + index,
             )

@@ -55,3 +55,13 @@ def normalize_dim(dim: int, ndim: int) -> int:
     if not -span <= dim < span:
         raise IndexError(f"`dim` must be between {-span} and {span - 1}, but is {dim}.")
     return dim % span
+
+
+def check_devices(name: str, first: Tensor, *others: Tensor | None) -> None:
+    device = first.device
+    for other in others:
+        if other is not None and other.device != device:
+            raise RuntimeError(
+                f"The operands of `{name}` are on the devices {device} and {other.device}. "
+                "Move them to one with `.to(device)`."
+            )

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
 from .. import _torch
@@ -155,6 +156,12 @@ class FlexTensor(Tensor):
         _torch.assign_wrapper(self, other)
         self.__dict__.pop("_owner", None)
         self.__dict__.update(zip(self.stored, (first, *rest), strict=True), **other._settings())
+
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        if is_dynamo_compiling() or not _torch.rules_come_first():
+            return super().backward(*args, **kwargs)
+        # Torch's own way to the rules costs more than a small backward pass.
+        return self.__torch_function__(Tensor.backward, (type(self),), (self, *args), kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "raw" or name in self.stored:

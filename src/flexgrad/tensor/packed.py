@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
 from .. import kernels
 from .._torch import (
     function_mode_is_active,
     is_symbolic,
+    make_wrapper,
+    rules_come_first,
     transforms_are_active,
     without_function_rules,
 )
@@ -26,7 +29,7 @@ from .entry import entry_point
 from .readings import note_reading
 from .straight_through import straight_through
 from .window import Window, moved_last
-from .words import alias_rows, retype
+from .words import alias_rows, along_last, retype
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -38,6 +41,9 @@ def _taking_arrays(method: Callable[[Tensor, Any], Tensor]) -> Any:
     """Torch's operators turn down lists and arrays before any rule sees them."""
 
     def apply(self: Tensor, other: Any) -> Tensor:
+        cls = type(self)
+        if type(other) is cls and not is_dynamo_compiling() and rules_come_first():
+            return cls.__torch_function__(method, (cls,), (self, other))  # as torch would, sooner
         if isinstance(other, (list, tuple, np.ndarray, np.generic)):
             other = as_tensor("other", other, self.device)
         return method(self, other)
@@ -94,7 +100,7 @@ class Packed(FlexTensor):
     @classmethod
     def pack(cls, values: Tensor, packed_dim: int = -1) -> Self:  # type: ignore[override]
         dim = packed_dim % max(values.dim(), 1)
-        rows = torch.atleast_1d(values).movedim(dim, -1)
+        rows = along_last(values, dim)
         if values.dtype == torch.bool:
             words = kernels.pack(rows)
         else:
@@ -171,8 +177,15 @@ class Packed(FlexTensor):
     def _from_rows(
         cls, words: Tensor, shape: Sequence[int], dtype: torch.dtype, dim: int | None = None
     ) -> Self:
-        dim = max(len(shape) - 1, 0) if dim is None else dim
-        return cls._over((words,), shape, dtype, {"packed_dim": dim})
+        last = len(shape) - 1
+        if dim is None:
+            dim = max(last, 0)
+        if dim < last:
+            return cls._over((words,), shape, dtype, {"packed_dim": dim})
+        # Every result is made here, so the usual layout goes around the general `_over`.
+        tensor = make_wrapper(cls, words, shape, None, None, dtype)
+        tensor.__dict__.update(raw=words, packed_dim=dim)
+        return tensor
 
     @classmethod
     def _first_misfit(cls, values: Tensor) -> Any:
@@ -190,6 +203,8 @@ class Packed(FlexTensor):
 
     def _rows(self, dim: int = -1) -> Tensor:
         """Words packed along `dim`, which comes last: an alias if possible, with any padding."""
+        if dim == -1 and self._owner is None and self.packed_dim == self.raw.dim() - 1:
+            return self.raw
         with without_function_rules():
             dim %= max(self.dim(), 1)
             if self._owner is None and dim == self.packed_dim:

@@ -11,6 +11,12 @@ def word_count(length: int, dtype: torch.dtype) -> int:
     return -(-length // (8 * dtype.itemsize))
 
 
+def along_last(values: Tensor, dim: int) -> Tensor:
+    """A view with `dim` last, as rows of words have it. A 0-dim tensor becomes one row."""
+    dims = values.dim()
+    return values if dim == dims - 1 else values.movedim(dim, -1) if dims else values[None]
+
+
 def retype(words: Tensor, length: int, dtype: torch.dtype) -> Tensor:
     """The same rows in just enough words of `dtype`: an alias if the layout allows one."""
     count = word_count(length, dtype)
