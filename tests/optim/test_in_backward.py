@@ -72,11 +72,13 @@ def test_it_equals_the_ordinary_step_with_narrow_state(state_dtype):
 def test_no_tensor_of_the_weights_size_is_made():
     layer = fg.nn.BinaryLinear(2048, 2048)
     optimizer = fg.optim.Bop(layer.parameters(), state_dtype=torch.int8, in_backward=True)
+    layer(fg.sign(torch.randn(8, 2048))).square().sum().backward()
+    optimizer.step()  # the state exists from here on
     before = layer.weight.raw.clone()
     with torch.profiler.profile(profile_memory=True) as profile:
         layer(fg.sign(torch.randn(8, 2048))).square().sum().backward()
     assert not torch.equal(layer.weight.raw, before)
-    assert max(event.cpu_memory_usage for event in profile.events()) < 1.1 * 2048**2
+    assert max(event.cpu_memory_usage for event in profile.events()) < 0.2 * 2048**2
     state = optimizer.state[layer.weight]
     assert layer.weight.nbytes + state["moment"].nbytes + state["scale"].nbytes < 1.2 * 2048**2
 
@@ -182,3 +184,28 @@ def test_an_input_that_a_hook_of_its_own_updates():
     train(*ordinary, forward)
     train(*lean, forward)
     assert_same(ordinary, lean)
+
+
+@pytest.mark.parametrize("first_reentrant", [False, True])
+@pytest.mark.parametrize("second_reentrant", [None, False, True])
+def test_recomputed_blocks_see_the_old_weight(first_reentrant, second_reentrant):
+    def input_gradient(model):
+        def peek(x):
+            return torch.tanh(F.linear(x, model[0].weight.detach()) / 8)
+
+        torch.manual_seed(0)
+        x = torch.randn(8, 70, requires_grad=True)
+        hidden = checkpoint(peek, x, use_reentrant=first_reentrant)
+        if second_reentrant is None:
+            out = model(hidden)
+        else:
+            out = checkpoint(model, hidden, use_reentrant=second_reentrant)
+        (out * torch.randn(70)).sum().backward()
+        return x.grad
+
+    runs = twins()
+    before = runs[1][0][0].weight.raw.clone()
+    torch.testing.assert_close(*(input_gradient(model) for model, _ in runs))
+    assert not torch.equal(runs[1][0][0].weight.raw, before)
+    runs[0][1].step()
+    assert_same(*runs)

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 
+from .autograd import after_backward as after_backward
 from .autograd import backward_pass_id as backward_pass_id
 from .autograd import bare_apply as bare_apply
 from .autograd import forward_mode_is_on as forward_mode_is_on

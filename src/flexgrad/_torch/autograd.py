@@ -1,11 +1,15 @@
 """The backward engine, gradient hooks, views, forward mode and `torch.func`."""
 
+import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
+_FUNCTION_GLOBALS = vars(torch.autograd.function)
 backward_pass_id = torch._C._current_graph_task_id
 # Whether this call runs inside `torch.func.grad`, `vmap` or one of their kin.
 transforms_are_active = torch._C._are_functorch_transforms_active
@@ -27,6 +31,27 @@ def run_backward(tensor: Tensor, grad: Tensor, retain_graph: bool, create_graph:
         allow_unreachable=True,
         accumulate_grad=True,
     )
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back when the running backward pass has ended, and any that it is nested in."""
+    queue = partial(torch.autograd.Variable._execution_engine.queue_callback, callback)
+    outermost, frame = None, sys._getframe().f_back
+    while frame is not None:
+        if frame.f_code.co_name.startswith("apply") and frame.f_globals is _FUNCTION_GLOBALS:
+            node = frame.f_locals.get("self")
+            outermost = node if isinstance(node, BackwardCFunction) else outermost
+        frame = frame.f_back
+    # Only a node that the outer pass has yet to run can reach that pass's queue.
+    later = [node for node, _ in outermost.next_functions if node] if outermost else []
+    if not later:
+        return queue()
+
+    def queue_once(grads: Any) -> None:
+        handle.remove()
+        queue()
+
+    handle = later[0].register_prehook(queue_once)
 
 
 def will_accumulate(accumulator: Any) -> bool:

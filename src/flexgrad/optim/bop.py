@@ -15,6 +15,7 @@ from .._torch import NoticesGradScaler, local, without_function_rules
 from ..resize.ages import STALE
 from ..resize.optimizers import stale_error
 from ..tensor import Packed
+from ..tensor.operators import copy_storage
 from ..tensor.shards import first_row, placed_like
 from ..tensor.words import along_last
 from .in_backward import UpdateInBackward
@@ -34,6 +35,14 @@ def _new_state(parameter: Packed, dtype: torch.dtype) -> dict[str, Any]:
         scale = torch.zeros(own, dtype=torch.float32, device=part.device)
         state["scale"] = placed_like(scale, parameter, shape)
     return state
+
+
+@torch.no_grad()
+def _store(parameter: Packed, stepped: Packed) -> None:
+    if parameter._owner is None and parameter.raw.dtype != torch.bool:
+        parameter.raw.copy_(stepped.raw)
+    else:
+        parameter.copy_(stepped)
 
 
 class Bop(NoticesGradScaler, Optimizer):
@@ -92,7 +101,7 @@ class Bop(NoticesGradScaler, Optimizer):
                 loss = closure()
         for index, (parameter, group) in enumerate(members(self)):
             if (grad := parameter.grad) is not None:
-                self._update(index, parameter, group, grad)
+                self._update(index, parameter, group, (grad,))
         self._updated.clear()
         return loss
 
@@ -111,10 +120,17 @@ class Bop(NoticesGradScaler, Optimizer):
             raise stale_error(self, parameter)
         for index, (member, group) in enumerate(members(self)):
             if member is parameter:
-                self._update(index, parameter, group, *gradient)
+                self._update(index, parameter, group, gradient, in_backward=True)
         self._updated.add(id(parameter))
 
-    def _update(self, index: int, parameter: Packed, group: dict[str, Any], *gradient: Any) -> None:
+    def _update(
+        self,
+        index: int,
+        parameter: Packed,
+        group: dict[str, Any],
+        gradient: tuple[Any, ...],
+        in_backward: bool = False,
+    ) -> None:
         """Apply a gradient, which is whole or the factors `(left, right, off)`."""
         with torch.no_grad(), without_function_rules():
             state = self.state[parameter]
@@ -123,6 +139,10 @@ class Bop(NoticesGradScaler, Optimizer):
             # A parameter that is a view has no words of its own, so a copy is stepped instead.
             part = local(parameter)
             whole = part._compact()
+            if in_backward and whole is part:
+                whole = part._from_rows(
+                    copy_storage(part.raw), part.shape, part.dtype, part.packed_dim
+                )
             dim = whole.packed_dim
             if len(gradient) == 1:
                 above = first_row(parameter) * math.prod(whole.raw.shape[1:-1])
@@ -138,8 +158,11 @@ class Bop(NoticesGradScaler, Optimizer):
                 seed=(int(state["step"]) << 24) + index,
             )
             state["step"] += 1
-            if whole is not part:
-                part.copy_(whole)
+        if in_backward:
+            # A checkpointed block that is recomputed later in the pass must see the old weight.
+            _torch.after_backward(partial(_store, part, whole))
+        elif whole is not part:
+            _store(part, whole)
 
     def meet_grad_scaler(self) -> None:
         if self._in_backward:
