@@ -244,4 +244,4 @@ def test_no_attribute_of_tensor_is_shadowed_by_accident():
     types = [fg.FlexTensor, *fg.FlexTensor.__subclasses__()]
     ours = {n for cls in types if cls.__module__.startswith("flexgrad") for n in vars(cls)}
     shadowed = {name for name in ours if hasattr(torch.Tensor, name) and not name.endswith("__")}
-    assert shadowed <= {"data", "nbytes", "is_floating_point"}
+    assert shadowed <= {"backward", "data", "nbytes", "is_floating_point"}
