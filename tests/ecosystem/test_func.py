@@ -37,6 +37,10 @@ def conv_net():
 @pytest.mark.parametrize("make", [dense_net, conv_net])
 def test_per_sample_gradients_equal_a_loop(make):
     model, inputs = make()
+    for layer in model:
+        if isinstance(layer, nn.LayerNorm | nn.GroupNorm):
+            # A sum can equal its mean, and rounding would then decide the sign that follows.
+            nn.init.normal_(layer.bias, std=0.1)
     labels = torch.tensor([0, 2, 1, 1, 0])
     weights = {name: p.detach() for name, p in model.named_parameters()}
 
