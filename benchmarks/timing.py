@@ -5,28 +5,27 @@ import time
 from collections.abc import Callable, Mapping
 
 
+def _burst(run: Callable[[], object]) -> float:
+    """Seconds per call, over at least 5 ms."""
+    start, calls, elapsed = time.perf_counter(), 0, 0.0
+    while elapsed < 5e-3:
+        run()
+        calls, elapsed = calls + 1, time.perf_counter() - start
+    return elapsed / calls
+
+
 def race(contenders: Mapping[str, Callable[[], object]], seconds: float = 2.0) -> dict[str, float]:
     """Return each contender's median seconds per call, over alternating rounds."""
-
-    def clock(run: Callable[[], object], calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            run()
-        return (time.perf_counter() - start) / calls
-
-    def burst(run: Callable[[], object]) -> int:
+    for run in contenders.values():
         run()
-        return max(1, int(5e-3 / clock(run, 1)))
-
-    # Short calls are timed in bursts of about 5 ms, after one that refills the caches.
-    bursts = {name: burst(run) for name, run in contenders.items()}
+    is_short = {name: _burst(run) < 20e-3 for name, run in contenders.items()}
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     deadline = time.perf_counter() + seconds
     rounds = 0
     while rounds < 5 or time.perf_counter() < deadline:
         for name, run in contenders.items():
-            if bursts[name] > 1:
-                run()
-            samples[name].append(clock(run, bursts[name]))
+            if is_short[name]:
+                _burst(run)  # refills the caches, which the contender before has emptied
+            samples[name].append(_burst(run))
         rounds += 1
     return {name: statistics.median(times) for name, times in samples.items()}
