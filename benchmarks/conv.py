@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import linear
 import torch
 import torch.nn.functional as F
 from timing import race
@@ -38,6 +39,7 @@ SUITES = {
     "thin": [Work(32, 32, 28), Work(kernel=1), Work(groups=8), Work(groups=256)],
     "large": [Work(batch=320)],
 }
+PEERS = {"Brevitas": linear.brevitas_layer, "bitorch": linear.bitorch_layer}
 
 
 class LatentConv2d(nn.Conv2d):
@@ -46,18 +48,22 @@ class LatentConv2d(nn.Conv2d):
         return F.conv2d(x, fg.sign(self.weight), None, *options)
 
 
-def passes(work: Work, binary: bool) -> dict[str, Callable[[], object]]:
-    layout = torch.channels_last if work.channels_last else torch.contiguous_format
-    kind = nn.Conv2d if not binary else LatentConv2d if work.latent else fg.nn.BinaryConv2d
+def build(work: Work, name: str) -> nn.Module:
     sizes = work.inputs, work.outputs, work.kernel, work.stride, work.kernel // 2
-    model = kind(*sizes, groups=work.groups, bias=False).to(memory_format=layout)
-    if kind is fg.nn.BinaryConv2d:
-        optimizer = fg.optim.Bop(model.parameters())
-    else:
-        optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    if binary:
-        model = nn.Sequential(fg.nn.Sign(), model)
-    x = torch.randn(work.batch, work.inputs, work.size, work.size)
+    if name in PEERS:
+        return PEERS[name]("Conv2d", *sizes)
+    if name == "flexgrad":
+        kind = LatentConv2d if work.latent else fg.nn.BinaryConv2d
+        return nn.Sequential(fg.nn.Sign(), kind(*sizes, groups=work.groups, bias=False))
+    return nn.Conv2d(*sizes, groups=work.groups, bias=False, dtype=getattr(torch, name))
+
+
+def passes(work: Work, name: str) -> dict[str, Callable[[], object]]:
+    layout = torch.channels_last if work.channels_last else torch.contiguous_format
+    model = build(work, name).to(memory_format=layout)
+    optimizer = linear.make_optimizer("float32" if work.latent else name, model)
+    dtype = next(model.parameters()).dtype
+    x = torch.randn(work.batch, work.inputs, work.size, work.size, dtype=dtype)
     x = x.contiguous(memory_format=layout).requires_grad_()
     upstream = torch.randn_like(model(x))
 
@@ -76,7 +82,7 @@ def measure(
     """One row for each work, number of threads and pass, with both times in seconds."""
     rows, before = [], torch.get_num_threads()
     for work in works:
-        floats, binary = passes(work, False), passes(work, True)
+        floats, binary = passes(work, "float32"), passes(work, "flexgrad")
         for count in threads:
             torch.set_num_threads(count)
             for name in floats:

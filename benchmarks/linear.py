@@ -12,25 +12,24 @@ from torch import nn
 import flexgrad as fg
 
 
-def brevitas_layer(size: int) -> nn.Module:
-    from brevitas.nn import QuantLinear
+def brevitas_layer(kind: str, *sizes: int) -> nn.Module:
+    import brevitas.nn
     from brevitas.quant import SignedBinaryActPerTensorConst, SignedBinaryWeightPerTensorConst
 
-    return QuantLinear(
-        size,
-        size,
+    return getattr(brevitas.nn, f"Quant{kind}")(
+        *sizes,
         bias=False,
         weight_quant=SignedBinaryWeightPerTensorConst,
         input_quant=SignedBinaryActPerTensorConst,
     )
 
 
-def bitorch_layer(size: int) -> nn.Module:
+def bitorch_layer(kind: str, *sizes: int) -> nn.Module:
     # Its model zoo imports torchvision, which its layers never use.
     sys.modules.setdefault("bitorch.models.model_hub", MagicMock())
-    from bitorch.layers import QLinear
+    import bitorch.layers
 
-    return QLinear(size, size, bias=False)
+    return getattr(bitorch.layers, f"Q{kind}")(*sizes, bias=False)
 
 
 def binary_layer(size: int) -> nn.Module:
@@ -40,8 +39,8 @@ def binary_layer(size: int) -> nn.Module:
 LAYERS: dict[str, Callable[[int], nn.Module]] = {
     "float32": lambda size: nn.Linear(size, size, bias=False),
     "bfloat16": lambda size: nn.Linear(size, size, bias=False, dtype=torch.bfloat16),
-    "Brevitas": brevitas_layer,
-    "bitorch": bitorch_layer,
+    "Brevitas": lambda size: brevitas_layer("Linear", size, size),
+    "bitorch": lambda size: bitorch_layer("Linear", size, size),
     "flexgrad": binary_layer,
     "lean": binary_layer,
 }
@@ -60,11 +59,9 @@ def passes(name: str, size: int, batch: int) -> dict[str, Callable[[], object]]:
     optimizer, weights = make_optimizer(name, model), list(model.parameters())
     x, upstream = torch.randn(2, batch, size, dtype=weights[0].dtype).unbind()
     x = x.clone().requires_grad_()
-    kept = []
+    kept = [model(x)]
 
     def backward() -> object:
-        if not kept:
-            kept.append(model(x))
         return torch.autograd.grad(kept[0], [x, *weights], upstream, retain_graph=True)
 
     def step() -> None:
@@ -82,6 +79,17 @@ def measure(
 ) -> dict[str, float]:
     """Seconds for one of "forward", "backward" and "step", by contender."""
     return race({name: passes(name, size, batch)[work] for name in names}, seconds)
+
+
+def lean_bytes_per_weight(size: int = 4096) -> float:
+    """What a layer and its optimizer hold after a step, gradients included."""
+    model = binary_layer(size)
+    optimizer = make_optimizer("lean", model)
+    model(torch.randn(8, size)).sum().backward()
+    optimizer.step()
+    (weight,) = model.parameters()
+    held = weight, weight.grad, *optimizer.state[weight].values()
+    return sum(tensor.nbytes for tensor in held if torch.is_tensor(tensor)) / size**2
 
 
 def main() -> None:

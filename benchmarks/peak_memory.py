@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 
-def train(name: str, size: int) -> None:
-    model = nn.Sequential(*(linear.LAYERS[name](size) for _ in range(16)))
+def train(name: str, size: int, layers: int) -> None:
+    model = nn.Sequential(*(linear.LAYERS[name](size) for _ in range(layers)))
     optimizer = linear.make_optimizer(name, model)
     for _ in range(3):
         optimizer.zero_grad()
@@ -18,17 +18,18 @@ def train(name: str, size: int) -> None:
         optimizer.step()
 
 
-def measure(name: str, size: int = 2048) -> int:
+def measure(name: str, size: int = 2048, layers: int = 16) -> int:
     """Bytes, from two fresh processes."""
     large, tiny = (
-        int(subprocess.check_output([sys.executable, __file__, name, str(n)])) for n in (size, 8)
+        int(subprocess.check_output([sys.executable, __file__, name, str(n), str(layers)]))
+        for n in (size, 8)
     )
     return large - tiny
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 3:
-        train(sys.argv[1], int(sys.argv[2]))
+    if len(sys.argv) == 4:
+        train(sys.argv[1], *map(int, sys.argv[2:]))
         # Not `getrusage`, whose peak a child inherits from its parent.
         status = Path("/proc/self/status").read_text()
         print(int(status.split("VmHWM:")[1].split()[0]) * 1024)

@@ -38,8 +38,8 @@ def dense(work: str, ours: str = "flexgrad", peers=PEERS, **sizes) -> dict[str, 
 
 
 def convolution(work: str) -> dict[str, float]:
-    floats, binary = (conv.passes(conv.Work(), is_binary)[work] for is_binary in (False, True))
-    return race({"float32": floats, "flexgrad": binary})
+    names = "float32", *PEERS, "flexgrad"
+    return race({name: conv.passes(conv.Work(), name)[work] for name in names})
 
 
 def demo_step() -> dict[str, float]:
@@ -71,9 +71,9 @@ def against(peer: str, measure: Callable[[], dict[str, float]]) -> dict[str, flo
 WORKS = [
     Work("Linear forward", (10, 20), partial(dense, "forward")),
     Work("Linear forward, batch 1", (20, 20), partial(dense, "forward", batch=1)),
-    Work("Linear backward", (4, 4), partial(dense, "backward", peers=PEERS[1:])),
+    Work("Linear backward", (4, 4), partial(dense, "backward")),
     Work("Linear step", (3, 3), partial(dense, "step", peers=())),
-    Work("Linear step, lean", (5, 5), partial(dense, "step", "lean", PEERS[1:])),
+    Work("Linear step, lean", (5, 5), partial(dense, "step", "lean")),
     Work(
         "The same at 4097², batch 255",
         (5, 5),
@@ -147,17 +147,25 @@ def main() -> None:
         results[f"Linear {name}"][0]["flexgrad"] for name in ("forward", "backward")
     )
     stock, lean = (peak_memory.measure(name) / 2**20 for name in ("float32", "lean"))
-    lines += [
+    steps = results["Linear step, lean"]
+    over_brevitas = " / ".join(f"{run['Brevitas'] / run['flexgrad']:.1f}×" for run in steps)
+    batches = race({n: linear.passes("lean", 4096, n)["step"] for n in (256, 2560)})
+    deep = peak_memory.measure("lean", layers=160) / 2**20
+    measures = [
         "",
         "| Measure | Result |",
         "|---|---|",
         f"| Bits × bits, share of the peak | {PRODUCTS / forward / packed_peak:.0%} |",
         f"| Floats × bits, share of the peak | {2 * PRODUCTS / backward / float_peak:.0%} |",
         f"| Peak memory, lean | {lean:.0f} MiB, {stock / lean:.1f}× below float32 (target: 8×) |",
+        f"| Training state, lean | {linear.lean_bytes_per_weight():.2f} bytes per weight (target: 1.2) |",
+        f"| Lean step against Brevitas | {over_brevitas} (target: 10×) |",
+        f"| Lean step at ten times the batch | {batches[2560] / batches[256]:.1f}× the time |",
+        f"| Peak memory at ten times the layers | {deep / lean:.1f}× the memory |",
     ]
-    print(*lines[-3:], sep="\n")
+    print(*measures, sep="\n")
     page = ROOT / "docs" / "benchmarks.md"
-    table = "\n".join(["<!-- make bench -->", *lines, "<!-- end -->"])
+    table = "\n".join(["<!-- make bench -->", *lines, *measures, "<!-- end -->"])
     page.write_text(
         re.sub("<!-- make bench -->.*<!-- end -->", table, page.read_text(), flags=re.S)
     )

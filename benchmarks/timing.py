@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 
 def _burst(run: Callable[[], object]) -> float:
@@ -14,16 +14,23 @@ def _burst(run: Callable[[], object]) -> float:
     return elapsed / calls
 
 
-def race(contenders: Mapping[str, Callable[[], object]], seconds: float = 2.0) -> dict[str, float]:
-    """Return each contender's median seconds per call, over alternating rounds."""
-    for run in contenders.values():
-        run()
-    is_short = {name: _burst(run) < 20e-3 for name, run in contenders.items()}
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
+def race(
+    contenders: Mapping[str, Callable[[], object]],
+    seconds: float = 2.0,
+    slow: Container[str] = ("bfloat16",),
+) -> dict[str, float]:
+    """Return each contender's median seconds per call, over alternating rounds.
+
+    One that is named in `slow` runs only once if that takes over 2 s, as on CPUs that emulate it.
+    """
+    first = {name: _burst(run) for name, run in contenders.items()}
+    samples = {name: [once] if name in slow and once > 2 else [] for name, once in first.items()}
+    repeated = {name: run for name, run in contenders.items() if not samples[name]}
+    is_short = {name: _burst(run) < 20e-3 for name, run in repeated.items()}
     deadline = time.perf_counter() + seconds
     rounds = 0
     while rounds < 5 or time.perf_counter() < deadline:
-        for name, run in contenders.items():
+        for name, run in repeated.items():
             if is_short[name]:
                 _burst(run)  # refills the caches, which the contender before has emptied
             samples[name].append(_burst(run))
