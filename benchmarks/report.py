@@ -150,6 +150,7 @@ def main() -> None:
     steps = results["Linear step, lean"]
     over_brevitas = " / ".join(f"{run['Brevitas'] / run['flexgrad']:.1f}×" for run in steps)
     batches = race({n: linear.passes("lean", 4096, n)["step"] for n in (256, 2560)})
+    state = linear.lean_bytes_per_weight()
     deep = peak_memory.measure("lean", layers=160) / 2**20
     measures = [
         "",
@@ -158,7 +159,7 @@ def main() -> None:
         f"| Bits × bits, share of the peak | {PRODUCTS / forward / packed_peak:.0%} |",
         f"| Floats × bits, share of the peak | {2 * PRODUCTS / backward / float_peak:.0%} |",
         f"| Peak memory, lean | {lean:.0f} MiB, {stock / lean:.1f}× below float32 (target: 8×) |",
-        f"| Training state, lean | {linear.lean_bytes_per_weight():.2f} bytes per weight (target: 1.2) |",
+        f"| Training state, lean | {state:.2f} bytes per weight (target: 1.2) |",
         f"| Lean step against Brevitas | {over_brevitas} (target: 10×) |",
         f"| Lean step at ten times the batch | {batches[2560] / batches[256]:.1f}× the time |",
         f"| Peak memory at ten times the layers | {deep / lean:.1f}× the memory |",

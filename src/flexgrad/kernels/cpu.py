@@ -38,7 +38,7 @@ _MOMENTS = (torch.float32, torch.bfloat16, torch.int8)
 
 
 def pack(out: Tensor, x: Tensor) -> None:
-    x = _dense(x)
+    x = dense_rows(x)
     _pack(describe(out), describe(x), get_num_threads())
 
 
@@ -54,7 +54,7 @@ def _pack_signs_and_window(out: Tensor, window: bytes | None, x: Tensor) -> None
     if x.dtype == torch.float64:
         # Rounding away from zero keeps the sign of a tiny value, and 1 + 1e-12 outside the window.
         x = torch.where(x < 0, x.floor(), x.ceil())
-    x = _dense(x if x.dtype in _FLOAT_BITS else x.float())
+    x = dense_rows(x if x.dtype in _FLOAT_BITS else x.float())
     one, _, infinity = _FLOAT_BITS[x.dtype]
     _pack_signs(describe(out), window, describe(x), one, infinity, get_num_threads())
 
@@ -65,7 +65,7 @@ def unpack(out: Tensor, words: Tensor, length: int, dtype: torch.dtype, off: int
         on, minus_one, _ = _FLOAT_BITS[dtype]
     elif dtype not in _SMALL_INTEGERS:
         target = torch.empty_like(out, dtype=torch.int8)
-    words = _dense(words)
+    words = dense_rows(words)
     _unpack(describe(target), describe(words), minus_one if off else 0, on, get_num_threads())
     if target is not out:
         out.copy_(target)
@@ -78,19 +78,19 @@ def scale(out: Tensor, x: Tensor, words: Tensor, off: float, on: float) -> Any:
         return _in_float32(scale, out, x, words, off, on)
     if x.stride()[-1] > 1:
         x = x.contiguous()
-    words = _dense(words)
+    words = dense_rows(words)
     if x.shape[:-1] != words.shape[:-1]:
         x, words = x.expand(out.shape), words.expand(*out.shape[:-1], -1)
     return _scale(describe(out), describe(x), describe(words), off, on, get_num_threads())
 
 
 def popcount(out: Tensor, words: Tensor, length: int) -> None:
-    words = _dense(words)
+    words = dense_rows(words)
     _popcount(describe(out), describe(words), length, get_num_threads())
 
 
 def shift(out: Tensor, words: Tensor, length: int, count: int, wrap: bool) -> None:
-    words, count = _dense(words), meta.reduce_count(length, count, wrap)
+    words, count = dense_rows(words), meta.reduce_count(length, count, wrap)
     _shift(describe(out), describe(words), length, count, wrap, get_num_threads())
 
 
@@ -102,7 +102,7 @@ def gather(
     strides: Sequence[int],
     offset: int,
 ) -> None:
-    words, view = _dense(words), describe_view(shape, strides, offset)
+    words, view = dense_rows(words), describe_view(shape, strides, offset)
     _gather(describe(out), describe(words), length, view, get_num_threads())
 
 
@@ -125,7 +125,7 @@ def scatter_(
         gather(source, original, row, shape, dense, 0)
     elif _may_overlap(words, source):
         source = _raw(source).clone()
-    source = _dense(source)
+    source = dense_rows(source)
     with _written(words) as target:
         _scatter(describe(target), length, describe_view(shape, strides, offset), describe(source))
 
@@ -138,7 +138,7 @@ def packed_matmul(
     as_float = dtype == torch.float32
     target = out if as_float or dtype == torch.int32 else torch.empty_like(out, dtype=torch.int32)
     rows, a, b = _fold_batch(target, a, b)
-    a, b = _dense(a), _dense(b)
+    a, b = dense_rows(a), dense_rows(b)
     tensors = describe(rows), describe(a), describe(b)
     _packed_matmul(*tensors, length, int(a_off), int(b_off), as_float, get_num_threads())
     return None if target is out else out.copy_(target)
@@ -151,7 +151,7 @@ def float_matmul(
         return NotImplemented
     if x.dtype != torch.float32:
         return _in_float32(float_matmul, out, x, words, length, off, transposed)
-    out, x, words = _fold_batch(out, x, _dense(words))
+    out, x, words = _fold_batch(out, x, dense_rows(words))
     tensors = describe(out), describe(x), describe(words)
     return _float_matmul(*tensors, int(off), transposed, get_num_threads())
 
@@ -169,7 +169,7 @@ def bop_step_(
 ) -> Any:
     if moment.dtype not in _MOMENTS or not moment.numel():
         return NotImplemented
-    grad = _dense(grad.float())
+    grad = dense_rows(grad.float())
     with _bop_state(words, moment, scales) as state:
         return _bop_step(*state, describe(grad), lr, threshold, seed, first_row, get_num_threads())
 
@@ -190,7 +190,7 @@ def bop_fused_step_(
     native = off is not None and moment.dtype in _MOMENTS and x.dtype == torch.float32
     if not (native and moment.numel() and x.numel()):
         return NotImplemented
-    inputs = _dense(inputs)
+    inputs = dense_rows(inputs)
     product = describe(x), describe(inputs), -1 if off else 0
     with _bop_state(words, moment, scales) as state:
         return _bop_fused_step(*state, *product, lr, threshold, seed, first_row, get_num_threads())
@@ -212,7 +212,7 @@ def _fold_batch(out: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tenso
     return out, left, right
 
 
-def _dense(x: Tensor) -> Tensor:
+def dense_rows(x: Tensor) -> Tensor:
     """Return x, or a copy if the items of its rows are not adjacent."""
     if x.stride()[-1] == 1 or x.shape[-1] <= 1 or not x.numel():
         return x
@@ -226,7 +226,7 @@ def _raw(x: Tensor) -> Tensor:
 
 @contextmanager
 def _written(x: Tensor) -> Iterator[Tensor]:
-    target = _dense(x)
+    target = dense_rows(x)
     yield target
     if target is not x:
         _raw(x).copy_(_raw(target))

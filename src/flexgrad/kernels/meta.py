@@ -27,35 +27,35 @@ def pack_signs_clipped(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def unpack(words: Tensor, length: int, dtype: torch.dtype, off: int) -> Tensor:
-    rows = _rows("words", words, length)
-    _check_off("off", off)
+    rows = leading_dims("words", words, length)
+    check_off("off", off)
     if off and not dtype.is_signed and dtype != torch.bool:
         raise TypeError(f"{dtype} cannot hold -1. Unpack signs to a signed dtype.")
     return words.new_empty(size=(*rows, length), dtype=dtype)
 
 
 def scale(x: Tensor, words: Tensor, off: float, on: float) -> Tensor:
-    _check_float("x", x, dims=1)
-    _check_device("x", x, "words", words)
+    check_float("x", x, dims=1)
+    check_device("x", x, "words", words)
     shape = x.shape
-    rows = _rows("words", words, shape[-1])
+    rows = leading_dims("words", words, shape[-1])
     if rows != shape[:-1]:
         shape = torch.broadcast_shapes(shape, (*rows, 1))
     return x.new_empty(size=shape)
 
 
 def popcount(words: Tensor, length: int) -> Tensor:
-    return words.new_empty(size=_rows("words", words, length), dtype=torch.int64)
+    return words.new_empty(size=leading_dims("words", words, length), dtype=torch.int64)
 
 
 def shift(words: Tensor, length: int, count: int, wrap: bool) -> Tensor:
-    return _new_words(words, (*_rows("words", words, length), length))
+    return _new_words(words, (*leading_dims("words", words, length), length))
 
 
 def gather(
     words: Tensor, length: int, shape: Sequence[int], strides: Sequence[int], offset: int
 ) -> Tensor:
-    _check_view(prod(_rows("words", words, length)) * length, shape, strides, offset)
+    _check_view(prod(leading_dims("words", words, length)) * length, shape, strides, offset)
     return _new_words(words, shape)
 
 
@@ -67,35 +67,35 @@ def scatter_(
     offset: int,
     source: Tensor,
 ) -> None:
-    _check_view(prod(_rows("words", words, length)) * length, shape, strides, offset)
-    _check_shape("The rows of source", _rows("source", source, shape[-1]), shape[:-1])
-    _check_device("words", words, "source", source)
+    _check_view(prod(leading_dims("words", words, length)) * length, shape, strides, offset)
+    check_shape("The rows of source", leading_dims("source", source, shape[-1]), shape[:-1])
+    check_device("words", words, "source", source)
     _check_writable("words", words)
 
 
 def packed_matmul(
     a: Tensor, b: Tensor, length: int, a_off: int, b_off: int, dtype: torch.dtype
 ) -> Tensor:
-    a_rows, b_rows = _rows("a", a, length, dims=2), _rows("b", b, length, dims=2)
-    _check_shape("The leading dims of b", b_rows[:-1], a_rows[:-1])
-    _check_device("a", a, "b", b)
-    _check_off("a_off", a_off)
-    _check_off("b_off", b_off)
+    a_rows, b_rows = leading_dims("a", a, length, dims=2), leading_dims("b", b, length, dims=2)
+    check_shape("The leading dims of b", b_rows[:-1], a_rows[:-1])
+    check_device("a", a, "b", b)
+    check_off("a_off", a_off)
+    check_off("b_off", b_off)
     return a.new_empty(size=(*a_rows, b_rows[-1]), dtype=dtype)
 
 
 def float_matmul(x: Tensor, words: Tensor, length: int, off: int, transposed: bool) -> Tensor:
-    _check_float("x", x, dims=2)
-    rows, shape = _rows("words", words, length, dims=2), x.shape
+    check_float("x", x, dims=2)
+    rows, shape = leading_dims("words", words, length, dims=2), x.shape
     depth, columns = (length, rows[-1]) if transposed else (rows[-1], length)
     if shape[-1] != depth:
         raise ValueError(
             f"Cannot multiply x of shape {tuple(shape)} by bits of shape {(depth, columns)}: "
             f"x needs {depth} columns."
         )
-    _check_shape("The leading dims of words", rows[:-1], shape[:-2])
-    _check_device("x", x, "words", words)
-    _check_off("off", off)
+    check_shape("The leading dims of words", rows[:-1], shape[:-2])
+    check_device("x", x, "words", words)
+    check_off("off", off)
     return x.new_empty(size=(*shape[:-1], columns))
 
 
@@ -111,9 +111,9 @@ def bop_step_(
     first_row: int,
 ) -> None:
     _check_bop_state(words, length, moment, scales)
-    _check_float("grad", grad, dims=1)
-    _check_shape("grad", grad.shape, moment.shape)
-    _check_device("words", words, "grad", grad)
+    check_float("grad", grad, dims=1)
+    check_shape("grad", grad.shape, moment.shape)
+    check_device("words", words, "grad", grad)
 
 
 def bop_fused_step_(
@@ -130,18 +130,18 @@ def bop_fused_step_(
     first_row: int,
 ) -> None:
     _check_bop_state(words, length, moment, scales)
-    _check_float("x", x, dims=2)
+    check_float("x", x, dims=2)
     if x.dim() > 2:
         raise ValueError(f"x must be a matrix, got shape {tuple(x.shape)}. Flatten its batch dims.")
-    _check_shape("moment", moment.shape, (x.shape[0], length))
+    check_shape("moment", moment.shape, (x.shape[0], length))
     if off is None:
-        _check_float("inputs", inputs, dims=2)
-        _check_shape("inputs", inputs.shape, (x.shape[1], length))
+        check_float("inputs", inputs, dims=2)
+        check_shape("inputs", inputs.shape, (x.shape[1], length))
     else:
-        _check_off("off", off)
-        _check_shape("The rows of inputs", _rows("inputs", inputs, length), x.shape[1:])
-    _check_device("words", words, "x", x)
-    _check_device("words", words, "inputs", inputs)
+        check_off("off", off)
+        check_shape("The rows of inputs", leading_dims("inputs", inputs, length), x.shape[1:])
+    check_device("words", words, "x", x)
+    check_device("words", words, "inputs", inputs)
 
 
 def reduce_count(length: int, count: int, wrap: bool) -> int:
@@ -150,9 +150,9 @@ def reduce_count(length: int, count: int, wrap: bool) -> int:
 
 
 def _check_bop_state(words: Tensor, length: int, moment: Tensor, scales: Tensor | None) -> None:
-    rows = _rows("words", words, length)
-    _check_shape("moment", moment.shape, (*rows, length))
-    _check_device("words", words, "moment", moment)
+    rows = leading_dims("words", words, length)
+    check_shape("moment", moment.shape, (*rows, length))
+    check_device("words", words, "moment", moment)
     _check_writable("words", words)
     _check_writable("moment", moment)
     if scales is None and moment.is_floating_point():
@@ -162,8 +162,8 @@ def _check_bop_state(words: Tensor, length: int, moment: Tensor, scales: Tensor 
             "moment must be floats without scales, or int8 with float32 scales, got "
             f"{moment.dtype} with scales of {None if scales is None else scales.dtype}."
         )
-    _check_shape("scales", scales.shape, (*rows, 1))
-    _check_device("words", words, "scales", scales)
+    check_shape("scales", scales.shape, (*rows, 1))
+    check_device("words", words, "scales", scales)
     _check_writable("scales", scales)
 
 
@@ -173,7 +173,7 @@ def _new_words(like: Tensor, shape: Sequence[int]) -> Tensor:
     return like.new_empty(size=(*shape[:-1], (shape[-1] + 31) // 32), dtype=torch.int32)
 
 
-def _rows(name: str, words: Tensor, length: int, dims: int = 1) -> Sequence[int]:
+def leading_dims(name: str, words: Tensor, length: int, dims: int = 1) -> Sequence[int]:
     """Return the leading dims of `words`, whose rows must hold `length` bits."""
     shape = words.shape
     if len(shape) < dims:
@@ -187,19 +187,19 @@ def _rows(name: str, words: Tensor, length: int, dims: int = 1) -> Sequence[int]
     return shape[:-1]
 
 
-def _check_float(name: str, x: Tensor, dims: int) -> None:
+def check_float(name: str, x: Tensor, dims: int) -> None:
     if not x.is_floating_point():
         raise TypeError(f"{name} must have a floating-point dtype, got {x.dtype}.")
     if x.dim() < dims:
         raise ValueError(f"{name} needs at least {dims} dims, got shape {tuple(x.shape)}.")
 
 
-def _check_shape(name: str, shape: Sequence[int], expected: Sequence[int]) -> None:
+def check_shape(name: str, shape: Sequence[int], expected: Sequence[int]) -> None:
     if tuple(shape) != tuple(expected):
         raise ValueError(f"{name} must have shape {tuple(expected)}, got {tuple(shape)}.")
 
 
-def _check_device(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
+def check_device(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
     if x.device != other.device:
         raise RuntimeError(
             f"{name} is on {x.device} and {other_name} is on {other.device}. "
@@ -207,7 +207,7 @@ def _check_device(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
         )
 
 
-def _check_off(name: str, off: int) -> None:
+def check_off(name: str, off: int) -> None:
     if off not in (-1, 0):
         raise ValueError(f"{name} must be -1 (signs) or 0 (bits), got {off}.")
 

@@ -1,20 +1,18 @@
 """The binary convolution layer."""
 
-import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._torch import NoticesNewTensors, local
+from .._torch import NoticesNewTensors
 from ..ops.conv import padding_around
 from ..ops.images import along_channels, per_axis
 from ..resize.layers import resizes_like
-from ..tensor import Packed, Signs
-from ..tensor.shards import own_part
-from ..tensor.words import word_count
-from .linear import checked_size, random_signs
+from ..tensor import Packed
+from ..tensor.arguments import checked_size
+from .weights import initialise, new_bias, new_weight
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
@@ -62,27 +60,14 @@ class BinaryConv2d(NoticesNewTensors):
             )
         self.padding_mode = padding_mode
 
-        share, dtype = self.in_channels // self.groups, dtype or torch.get_default_dtype()
-        size = self.out_channels, *self.kernel_size, word_count(share, torch.int32)
-        words = torch.zeros(size, dtype=torch.int32, device=device)
-        shape = self.out_channels, share, *self.kernel_size
-        self.weight = nn.Parameter(Signs(words, shape=shape, dtype=dtype, packed_dim=1))
+        shape = self.out_channels, self.in_channels // self.groups, *self.kernel_size
+        self.weight = new_weight(shape, device, dtype)
         self.bias: nn.Parameter | None
-        self.register_parameter(
-            "bias",
-            nn.Parameter(torch.empty(out_channels, device=device, dtype=dtype)) if bias else None,
-        )
+        self.register_parameter("bias", new_bias(self.weight) if bias else None)
         self.reset_parameters()
 
-    @torch.no_grad()
     def reset_parameters(self) -> None:
-        filters, share, *kernel = self.weight.shape
-        signs = random_signs((filters, *kernel, share), self.weight.device)
-        local(self.weight).copy_(own_part(signs.permute(0, 3, 1, 2), self.weight))
-        if self.bias is not None:
-            fan_in = share * math.prod(kernel)
-            bound = 1 / math.sqrt(fan_in) if fan_in else 0
-            self.bias.uniform_(-bound, bound)
+        initialise(self.weight, self.bias)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)

@@ -1,5 +1,6 @@
 """Taking arguments as users pass them."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,16 @@ def gradient_dtype(tensor: Tensor) -> torch.dtype:
     """The tensor's own dtype if it is a float, and otherwise the default one."""
     dtype = tensor.dtype
     return dtype if dtype.is_floating_point else torch.get_default_dtype()
+
+
+def checked_size(name: str, size: int, least: int = 0) -> int:
+    try:
+        size = operator.index(size)
+    except TypeError:
+        raise TypeError(f"`{name}` must be an integer, not {size!r}.") from None
+    if size < least:
+        raise ValueError(f"`{name}` must be {least} or more, not {size}.")
+    return size
 
 
 def normalize_dim(dim: int, ndim: int) -> int:

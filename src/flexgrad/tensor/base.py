@@ -18,6 +18,7 @@ from .. import _torch
 from .._torch import function_rules_are_on, transforms_are_active, without_function_rules
 from . import checkpoint, shards
 from .attributes import FlattenUnlessConverting, StoredField
+from .display import show
 from .readings import READING, shares_storage
 from .registry import EVERY_FUNCTION, EVERY_OPERATOR, PAST_THE_RULES, UNDER_TRANSFORMS, apply_rules
 from .straight_through import straight_through
@@ -188,27 +189,7 @@ class FlexTensor(Tensor):
         return checkpoint.reduce(self)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        if _torch.is_symbolic(self._root()._storage()[0]):  # the compiler's logs ask for this
-            return f"{type(self).__name__}(shape={tuple(self.shape)})"
-        opening = f"{type(self).__name__}("
-        whole = self._resolved()
-        parts = [f"shape={tuple(self.shape)}"]
-        for name, tensor in zip(whole.stored, whole._storage(), strict=True):
-            parts.append(f"{name}={str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}")
-        parts.append(f"nbytes={whole.nbytes}")
-        if self.dtype != torch.float32:
-            parts.append(f"dtype={self.dtype}")
-        if self.device.type != "cpu":
-            parts.append(f"device='{self.device}'")
-        if self.grad_fn is not None:
-            parts.append(f"grad_fn=<{type(self.grad_fn).__name__}>")
-        elif self.requires_grad:
-            parts.append("requires_grad=True")
-        shown = None if self.is_meta else self._shown_values()
-        if shown is not None:
-            values = _torch.format_values(shown, len(opening))
-            opening += values + (",\n" + " " * len(opening) if len(values) > 24 else ", ")
-        return opening + ", ".join(parts) + ")"
+        return show(self)
 
     @classmethod
     def __torch_function__(

@@ -42,7 +42,7 @@ _IN_PLACE_OPERATORS = """
     __setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__
 """
 READ_NO_VALUES = frozenset(f"{_METADATA} {_SHAPED_LIKE}".split())
-_STAY_WRAPPED = READ_NO_VALUES.union(f"{_CASTS} {_COMPOSITES}".split())
+_STAY_WRAPPED = frozenset(f"{_CASTS} {_COMPOSITES}".split())
 
 
 @cache
@@ -75,6 +75,8 @@ def lower(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 @rule(EVERY_FUNCTION, on=FlexTensor, pass_op=True)
 def _lower_or_unpack(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     name = getattr(func, "__name__", str(func))
+    if name in READ_NO_VALUES:
+        return lower(func, *args, **kwargs)
     if _writes(name) or kwargs.get("inplace"):
         _check_write(name, args, kwargs)
     if (

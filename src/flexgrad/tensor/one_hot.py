@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._torch import is_symbolic, without_function_rules
-from .arguments import as_tensor, gradient_dtype
+from .arguments import as_tensor, checked_size, gradient_dtype
 from .base import FlexTensor
 from .deferred import refuse_later
 from .dense import stored_values
@@ -116,12 +115,7 @@ def one_hot(ids: Any, n: int, *, requires_grad: bool = False) -> OneHot:
             "`ids` need a gradient, but categories have no order to move along. Pass "
             "`ids.detach()` with `requires_grad=True`, or use `fg.choose(logits)`."
         )
-    try:
-        n = operator.index(n)
-    except TypeError:
-        raise TypeError(f"`n` must be an integer, not {n!r}.") from None
-    if n < 1:
-        raise ValueError(f"`n` is the number of categories and must be positive, not {n}.")
+    n = checked_size("n", n, least=1)
     tensor = as_tensor("ids", ids)
     try:
         raw = ints(tensor if tensor.numel() else ids).raw

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, get_num_threads
 
-from ..cpu import _dense
+from ..cpu import dense_rows
 from ..native import bind, describe
 from .geometry import Geometry
 from .reference import values
@@ -51,12 +51,12 @@ def conv2d(
         if weight_off is None:
             weight = weight.float().contiguous(memory_format=torch.channels_last)
         else:
-            weight = _dense(weight)
+            weight = dense_rows(weight)
         filters = describe(weight), weight_off or 0, weight_off is None
         return _patches(describe(out), describe(x), x_off, *filters, *call)
     if weight_off is None or shape.in_channels < _FEWEST_FLOAT_CHANNELS:
         return NotImplemented
-    weight = _dense(weight)
+    weight = dense_rows(weight)
     return _spread(describe(out), describe(x), describe(weight), weight_off, False, *call)
 
 
@@ -80,7 +80,7 @@ def conv2d_input_grad(
         )
     if weight_off is None:
         return NotImplemented
-    weight = _dense(weight)
+    weight = dense_rows(weight)
     return _spread(describe(out), describe(grad), describe(weight), weight_off, True, *call)
 
 
@@ -136,6 +136,6 @@ def _in_lanes(weight: Tensor, off: int | None, shape: Geometry) -> Tensor:
 
 def _operand(x: Tensor, off: int | None) -> Tensor:
     if off is not None:
-        return _dense(x)
+        return dense_rows(x)
     x = x.float()
     return x if x.is_contiguous(memory_format=torch.channels_last) else x.contiguous()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..meta import _check_device, _check_float, _check_off, _check_shape, _rows
+from ..meta import check_device, check_float, check_off, check_shape, leading_dims
 from .geometry import Geometry
 
 
@@ -21,7 +21,7 @@ def conv2d(
     shape = _checked(geometry)
     _check_operand("x", x, x_off, shape.input_shape)
     _check_operand("weight", weight, weight_off, shape.weight_shape)
-    _check_device("x", x, "weight", weight)
+    check_device("x", x, "weight", weight)
     return _new(x, shape.output_shape, dtype, channels_last)
 
 
@@ -35,7 +35,7 @@ def conv2d_input_grad(
     shape = _checked(geometry)
     _check_operand("grad", grad, None, shape.output_shape)
     _check_operand("weight", weight, weight_off, shape.weight_shape)
-    _check_device("grad", grad, "weight", weight)
+    check_device("grad", grad, "weight", weight)
     return _new(grad, shape.input_shape, grad.dtype, channels_last)
 
 
@@ -45,7 +45,7 @@ def conv2d_weight_grad(
     shape = _checked(geometry)
     _check_operand("grad", grad, None, shape.output_shape)
     _check_operand("x", x, x_off, shape.input_shape)
-    _check_device("grad", grad, "x", x)
+    check_device("grad", grad, "x", x)
     return _new(grad, shape.weight_shape, grad.dtype, True)
 
 
@@ -60,11 +60,13 @@ def _checked(geometry: Sequence[int]) -> Geometry:
 
 def _check_operand(name: str, operand: Tensor, off: int | None, shape: Sequence[int]) -> None:
     if off is None:
-        _check_float(name, operand, dims=4)
-        _check_shape(name, operand.shape, shape)
+        check_float(name, operand, dims=4)
+        check_shape(name, operand.shape, shape)
     else:
-        _check_off(f"{name}_off", off)
-        _check_shape(f"The rows of {name}", _rows(name, operand, shape[1]), (shape[0], *shape[2:]))
+        check_off(f"{name}_off", off)
+        check_shape(
+            f"The rows of {name}", leading_dims(name, operand, shape[1]), (shape[0], *shape[2:])
+        )
 
 
 def _new(like: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool) -> Tensor:
