@@ -86,7 +86,8 @@ class Scorer:
             rows, rest = whole.flatten(1).sum(1), whole.unflatten(0, (groups, -1)).sum(1)
             return rows.numpy(force=True), rest.numpy(force=True)
         # Slices that stay in the cache spare a copy of every weight.
-        count = min(weight.numel() // 2**18 + 1, weight.shape[0]) if weight.is_cpu else 1
+        entries = 2**18 * torch.get_num_threads()
+        count = min(weight.numel() // entries + 1, weight.shape[0]) if weight.is_cpu else 1
         grads = [None] * count if grad is None else grad.flatten(1).tensor_split(count)
         sums, totals = [], []
         for part in map(self._terms, weight.flatten(1).tensor_split(count), grads):

@@ -59,10 +59,14 @@ class Transaction:
             )
         if edit.changes_nothing:
             return
-        with torch.inference_mode(False), torch.no_grad():
-            contents = tensors.edited(staged.contents, edit, edit.values)
-            if edit.values is None and edit.count:
-                edit = edit.filled(tensors.repeated_values(staged.contents, edit))
+        if not (edit.count or torch.is_inference_mode_enabled()):
+            # Nothing here requires grad, and the modes below cost more than a small tensor's edit.
+            contents = tensors.edited(staged.contents, edit, 0)
+        else:
+            with torch.inference_mode(False), torch.no_grad():
+                contents = tensors.edited(staged.contents, edit, edit.values)
+                if edit.values is None and edit.count:
+                    edit = edit.filled(tensors.repeated_values(staged.contents, edit))
         staged.contents = contents
         staged.edits.append(edit)
 
