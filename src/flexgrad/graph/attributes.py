@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import re
 from argparse import Namespace
 from collections import OrderedDict
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import _torch
 from ..resize.layers import rule_for, tensor_of
 from .record import Slot
 from .sizes import Attribute, Equation, Expression, Ledger, Size, expression, plain
@@ -128,16 +128,21 @@ def tracked(held: list[Attribute], ledger: Ledger) -> Iterator[None]:
 
 def kept_by_layers(held: Iterable[Attribute]) -> set[Attribute]:
     """The sizes that known layers read off their own tensors after an edit."""
-
-    @functools.cache
-    def names(layer: Any) -> set[str]:
-        rule = rule_for(layer)
-        sizes = set(rule.sizes(layer) if rule else ())
-        if "groups" in sizes and not 1 < layer.groups == layer.in_channels == layer.out_channels:
-            sizes.remove("groups")
-        return sizes
-
-    return {a for a in held if a.owner is a.module and a.name in names(a.owner)}
+    kept = set()
+    names: dict[tuple[Any, ...], set[str]] = {}  # Layers of one kind with like tensors agree.
+    for attribute in held:
+        layer = attribute.owner
+        if layer is not attribute.module or (rule := rule_for(layer)) is None:
+            continue
+        kind = (type(layer), *(name for name, _ in _torch.saved_tensors(layer)))
+        if kind not in names:
+            names[kind] = set(rule.sizes(layer))
+        if attribute.name in names[kind] and (
+            attribute.name != "groups"
+            or 1 < layer.groups == layer.in_channels == layer.out_channels
+        ):
+            kept.add(attribute)
+    return kept
 
 
 def layer_equations(used: set[Attribute], slots: list[Slot]) -> Iterator[Equation]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, dtype, nn
 
 from .. import _torch
 from .tensor_map import TensorMap
@@ -24,7 +25,7 @@ class NeedsValues(BaseException):
 class Hollow:
     def __init__(self) -> None:
         self._made: TensorMap[bool] = TensorMap()
-        self._zeros: dict[tuple[Any, ...], Tensor] = {}
+        self._zeros: dict[dtype, Tensor] = {}
 
     def __call__(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         at = _PRODUCTS.get(name, 0)
@@ -50,12 +51,12 @@ class Hollow:
         return bool(made) and a.shape == b.shape and a.dtype == b.dtype
 
     def _filled(self, empty: Tensor, count: int) -> Tensor:
-        """Results of one shape share their zeros, until the model writes to those."""
-        _, *shape = empty.shape
-        zeros = self._zeros.get(key := (empty.dtype, count, *shape))
-        if zeros is None or zeros.is_inference() or _torch.version(zeros):
-            zeros = self._zeros[key] = empty.new_zeros(count, *shape)
-        return zeros.detach()
+        """All results share their zeros, until the model writes to those."""
+        size = math.prod(shape := (count, *empty.shape[1:]))
+        zeros = self._zeros.get(empty.dtype)
+        if zeros is None or zeros.numel() < size or zeros.is_inference() or _torch.version(zeros):
+            zeros = self._zeros[empty.dtype] = empty.new_zeros(size)
+        return zeros[:size].view(shape)
 
 
 def _is_batched(batch: Any, weight: Any) -> bool:

@@ -96,7 +96,9 @@ def remove(structure: Structure, removal: Removal, optimizer: Any, also: Any) ->
 def _remove(structure: Structure, removal: Removal, optimizer: Any, also: Any) -> None:
     transaction = Transaction()
     edits: dict[dims.Dim, Edit] = {}
-    for slot, axis in structure.touched(removal):
+    order = {slot: i for i, slot in enumerate(structure.record.slots)}
+    # Rows are the cheapest to drop, and what is left of them is still cached for the next edit.
+    for slot, axis in sorted(structure.touched(removal), key=lambda use: (order[use[0]], use[1])):
         dim = dims.find(slot.span(axis))
         if dim not in edits:
             index = torch.from_numpy(layout.kept(dim, removal, structure.blocks).nonzero()[0])
