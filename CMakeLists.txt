@@ -18,6 +18,7 @@ add_library(flexgrad_kernels SHARED
   csrc/parallel.cpp
   csrc/shortcuts.cpp
   csrc/young.cpp
+  csrc/young_step.cpp
   csrc/isa/portable.cpp
 )
 set_target_properties(flexgrad_kernels PROPERTIES
@@ -31,7 +32,8 @@ set_target_properties(flexgrad_kernels PROPERTIES
 target_compile_options(flexgrad_kernels PRIVATE -ffp-contract=off -fno-strict-aliasing)
 
 # A square root that may set errno is not vectorised.
-set_source_files_properties(csrc/young.cpp PROPERTIES COMPILE_OPTIONS -fno-math-errno)
+set_source_files_properties(csrc/young.cpp csrc/young_step.cpp
+  PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math")
 
 # csrc/dispatch.cpp checks for each of these features before it uses a path.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")

@@ -1,6 +1,7 @@
 """Resizing against hand-written code: `python benchmarks/resize.py edits|steps|small|creep`."""
 
 import argparse
+import itertools
 import resource
 import statistics
 import time
@@ -12,19 +13,46 @@ from torch import nn, optim
 
 import flexgrad as fg
 
-OPTIMIZERS = {
-    "Adam": optim.Adam,
-    "Adam-foreach": partial(optim.Adam, foreach=True),
-    "Adam-fused": partial(optim.Adam, fused=True),
-    "SGD": partial(optim.SGD, momentum=0.9),
-    **{name: getattr(optim, name) for name in ("Adamax", "NAdam", "RAdam", "ASGD")},
+
+def hugging_face_adafactor(params):
+    from transformers.optimization import Adafactor
+
+    return Adafactor(params)
+
+
+PLAIN = {
+    **{
+        name: getattr(optim, name) for name in ("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "ASGD")
+    },
+    "amsgrad": partial(optim.Adam, amsgrad=True),
+    "NAdam-decay": partial(optim.NAdam, weight_decay=0.01),
+    "Adagrad": partial(optim.Adagrad, lr_decay=0.01),
+    "SGD": partial(optim.SGD, momentum=0.9, dampening=0.5),
 }
+FUSABLE = ("Adam", "AdamW", "amsgrad", "Adagrad", "SGD")
+OPTIMIZERS = {
+    **PLAIN,
+    **{f"{name}-foreach": partial(make, foreach=True) for name, make in PLAIN.items()},
+    **{f"{name}-fused": partial(PLAIN[name], fused=True) for name in FUSABLE},
+    "SparseAdam": optim.SparseAdam,
+    "Adafactor-hf": hugging_face_adafactor,
+}
+
+
+def set_gradient(weight, optimizer):
+    """A sparse one is a batch of 100,000 rows, with repeats."""
+    if isinstance(optimizer, optim.SparseAdam):
+        rows = torch.randint(len(weight), (1, 100_000))
+        values = torch.randn(100_000, weight.shape[1])
+        weight.grad = torch.sparse_coo_tensor(rows, values, weight.shape, check_invariants=False)
+    else:
+        weight.grad = torch.randn_like(weight)
 
 
 def trained(rows, width, make=optim.Adam):
     weight = nn.Parameter(torch.randn(rows, width))
     optimizer = make([weight])
-    weight.grad = torch.randn_like(weight)
+    set_gradient(weight, optimizer)
     optimizer.step()
     return weight, optimizer
 
@@ -70,10 +98,11 @@ def with_young_quarter(rows, width, make, groups, scattered):
     weight, optimizer = trained(rows - rows // 4, width, make)
     for new in torch.randn(rows // 4, width).tensor_split(groups):
         fg.grow(weight, new, optimizer=optimizer)
-        weight.grad.normal_()
-        optimizer.step()
+        if "step" in optimizer.state[weight]:  # As good as a step, to start another age group.
+            optimizer.state[weight]["step"] += 1
     if scattered:
         fg.reindex(weight, torch.randperm(rows), optimizer=optimizer)
+    set_gradient(weight, optimizer)
     return optimizer
 
 
@@ -85,13 +114,13 @@ def steps(args):
         weight, shrunk = trained(rows + 1, args.width, make)
         fg.shrink(weight, [0], optimizer=shrunk)
         contenders = {"stock": trained(rows, args.width, make)[1].step, "none young": shrunk.step}
-        for groups, scattered in [(1, False), (args.groups, False), (args.groups, True)]:
+        for groups, scattered in itertools.product((1, args.groups), (False, True)):
             label = f"{groups} {'scattered' if scattered else 'appended'}"
             contenders[label] = with_young_quarter(rows, args.width, make, groups, scattered).step
-        times = race(contenders)
+        times = race(contenders, args.seconds)
         stock = times.pop("stock")
         ratios = "  ".join(f"{label} {seconds / stock:.2f}x" for label, seconds in times.items())
-        print(f"{name:12} {rows} x {args.width}  {1e3 * stock:6.2f} ms  {ratios}")
+        print(f"{name:19} {rows} x {args.width}  {1e3 * stock:6.2f} ms  {ratios}")
 
 
 def small(args):
@@ -101,7 +130,7 @@ def small(args):
         weights = [nn.Parameter(torch.randn(16 - young, 8)) for _ in range(count)]
         optimizer = make(weights)
         for weight in weights:
-            weight.grad = torch.randn_like(weight)
+            set_gradient(weight, optimizer)
         optimizer.step()
         fg.grow(weights, young, optimizer=optimizer)
         return optimizer.step
@@ -135,6 +164,7 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=["edits", "steps", "small", "creep"])
     parser.add_argument("--rows", type=int, nargs="+")
     parser.add_argument("--width", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=2, help="for each race of steps")
     parser.add_argument("--groups", type=int, default=100)
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
     args = parser.parse_args()

@@ -87,11 +87,20 @@ int fg_bop_fused_step(FgTensor words, FgTensor moment, FgTensor scales, FgTensor
                       int threads);
 
 // The first tensors are `size` float32 values each, in one dense layout. runs is int32 (n, 3):
-// start, count and cohort. terms holds 3 floats for each cohort, or 4 for fg_redo_averaged.
-int fg_redo_young(FgTensor values, FgTensor mean, FgTensor second, FgTensor gradient, int64_t size,
-                  FgTensor runs, const float* terms, int64_t cohorts, double lr, int root,
-                  int sloped, int threads);
+// start, count and cohort, in order of start, and n may be 0. terms holds 4 floats a cohort.
+// mean, gradient and before may be null.
+int fg_redo_young(FgTensor values, FgTensor mean, FgTensor second, FgTensor gradient,
+                  FgTensor before, int64_t size, FgTensor runs, const float* terms, int64_t cohorts,
+                  double lr, double decay, int root, int threads);
 int fg_redo_averaged(FgTensor values, FgTensor average, FgTensor gradient, int64_t size,
                      FgTensor runs, const float* terms, int64_t cohorts, int threads);
+int fg_copy_young(FgTensor out, FgTensor values, int64_t size, FgTensor runs, const float* terms,
+                  int64_t cohorts, int threads);
+// Whether this CPU can run fg_step_young. Its rules, their states (null if unused) and their 7
+// constants are listed in kernels/young.py. The last `tail` entries round as torch's scalar loop.
+int fg_can_step_young();
+int fg_step_young(FgTensor values, FgTensor gradient, FgTensor first, FgTensor second,
+                  FgTensor third, int64_t size, FgTensor runs, const float* terms, int64_t cohorts,
+                  int rule, const float* constants, int64_t tail, int threads);
 }
 #pragma GCC visibility pop

@@ -1,81 +1,87 @@
 // Redoes an optimizer's last step for runs of entries that are younger than their parameter.
-#include <cmath>
-
 #include "parallel.h"
-#include "tensor.h"
+#include "runs.h"
 
 namespace flexgrad {
 namespace {
 
 constexpr int kAhead = 8;  // Runs between a prefetch and its use.
 
-struct Run {
-  int32_t start, count, cohort;
+// The four numbers of each lane's cohort.
+struct Terms {
+  Quad a, b, c, d;
 };
 
-// Adam and its kin. With `Sloped`, the gradient joins the mean.
+inline Terms in_all_lanes(const float* terms) {
+  return {terms[0] - Quad{}, terms[1] - Quad{}, terms[2] - Quad{}, terms[3] - Quad{}};
+}
+
+inline Quad square_roots(Quad x) {
+  Quad roots;
+#pragma GCC unroll 1
+  for (int lane = 0; lane < 4; ++lane) roots[lane] = __builtin_sqrtf(x[lane]);
+  return roots;
+}
+
+// Four neighbours are read, and the first `Count` are written.
+template <int Count>
+struct Adjacent {
+  int64_t at;
+
+  Quad read(const float* from) const { return load<Quad>(from + at); }
+
+  void write(float* to, Quad values) const {
+    using Halves [[gnu::vector_size(16)]] = double;
+    if (Count == 4) return store(to + at, values);
+    store(to + at, Halves(values)[0]);
+    if (Count == 3) to[at + 2] = values[2];
+  }
+};
+
+// Any four entries, which may repeat.
+struct Apart {
+  int64_t at[4];
+
+  Quad read(const float* from) const {
+    return Quad{from[at[0]], from[at[1]], from[at[2]], from[at[3]]};
+  }
+
+  void write(float* to, Quad values) const {
+    for (int lane = 0; lane < 4; ++lane) to[at[lane]] = values[lane];
+  }
+};
+
+// Adam and its kin, whose terms are scale, shift and gain.
 template <bool Root, bool Sloped>
 struct Rescaling {
-  struct Terms {
-    float scale, shift, gain;
-  };
-
   float* values;
-  const float *mean, *second, *gradient;
-  Terms taken;
-  float lr;
-
-  float move(int64_t i, float spread, Terms terms) const {
-    const float top = Sloped ? mean[i] + terms.gain * gradient[i] : mean[i];
-    return top / (terms.scale * spread + terms.shift);
-  }
-
-  float at(int64_t i, Terms due) const {
-    const float spread = Root ? std::sqrt(second[i]) : second[i];
-    return lr * (move(i, spread, taken) - move(i, spread, due));
-  }
+  const float *mean, *second, *gradient, *before;
+  float lr, decay;
 
   void prefetch(int64_t i) const {
     __builtin_prefetch(values + i, 1);
-    __builtin_prefetch(mean + i);
     __builtin_prefetch(second + i);
+    if (mean) __builtin_prefetch(mean + i);
     if (Sloped) __builtin_prefetch(gradient + i);
   }
 
-  // Runs are often a few entries long, so the tail is computed as a whole vector too.
-  void apply(int64_t i, int64_t end, int64_t size, Terms due) const {
-    constexpr int kWidth = 4;
-    if (end - i >= 16) {
-      const int64_t whole = i + (end - i) / 16 * 16;
-#pragma omp simd
-      for (int64_t k = i; k < whole; ++k) values[k] += at(k, due);
-      i = whole;
-    }
-    for (; i < end && i + kWidth <= size; i += kWidth) {
-      float change[kWidth];
-#pragma GCC unroll 1
-      for (int lane = 0; lane < kWidth; ++lane) change[lane] = at(i + lane, due);
-      if (i + kWidth <= end) {
-        for (int lane = 0; lane < kWidth; ++lane) values[i + lane] += change[lane];
-      } else {
-        values[i] += change[0];
-        if (i + 1 < end) values[i + 1] += change[1];
-        if (i + 2 < end) values[i + 2] += change[2];
-      }
-    }
-    for (; i < end; ++i) values[i] += at(i, due);
+  template <class Lanes>
+  [[gnu::always_inline]] void redo(Lanes lanes, const Terms& taken, const Terms& due) const {
+    const Quad spread = Root ? square_roots(lanes.read(second)) : lanes.read(second);
+    const Quad top = !Sloped || mean ? lanes.read(mean) : Quad{};
+    Quad slope = Sloped ? lanes.read(gradient) : Quad{};
+    if (Sloped && before) slope += decay * lanes.read(before);
+    const auto move = [&](const Terms& terms) {
+      return (Sloped ? top + terms.c * slope : top) / (terms.a * spread + terms.b);
+    };
+    lanes.write(values, lanes.read(values) + lr * (move(taken) - move(due)));
   }
 };
 
-// ASGD.
+// ASGD, whose terms weigh the value, the gradient, the average, and the new value in the average.
 struct Averaging {
-  struct Terms {
-    float of_value, of_gradient, of_average, mu;
-  };
-
   float *values, *average;
   const float* gradient;
-  Terms taken;
 
   void prefetch(int64_t i) const {
     __builtin_prefetch(values + i, 1);
@@ -83,46 +89,86 @@ struct Averaging {
     __builtin_prefetch(gradient + i);
   }
 
-  void redo(int64_t i, Terms due) const {
-    const float value = values[i] + (due.of_value * values[i] + due.of_gradient * gradient[i]);
-    average[i] = due.of_average * (average[i] - taken.mu * values[i]) + due.mu * value;
-    values[i] = value;
-  }
-
-  void apply(int64_t i, int64_t end, int64_t, Terms due) const {
-    if (end - i < 8) {
-      for (; i < end; ++i) redo(i, due);
-      return;
-    }
-#pragma omp simd
-    for (int64_t k = i; k < end; ++k) redo(k, due);
+  template <class Lanes>
+  [[gnu::always_inline]] void redo(Lanes lanes, const Terms& taken, const Terms& due) const {
+    const Quad old = lanes.read(values), value = old + (due.a * old + due.b * lanes.read(gradient));
+    lanes.write(average, due.c * (lanes.read(average) - taken.d * old) + due.d * value);
+    lanes.write(values, value);
   }
 };
 
-float* memory(FgTensor tensor) { return Rows(tensor).at<float>(0); }
+struct Copying {
+  float* to;
+  const float* from;
+
+  void prefetch(int64_t i) const { __builtin_prefetch(from + i); }
+
+  template <class Lanes>
+  [[gnu::always_inline]] void redo(Lanes lanes, const Terms&, const Terms&) const {
+    lanes.write(to, lanes.read(from));
+  }
+};
+
+// Shuffled narrow rows are many runs of one short length, so each such length has a tight loop.
+// It returns the first run that it leaves.
+template <int Count, class Rule>
+[[gnu::noinline]] const Run* redo_short(const Rule rule, const Runs runs, const Run* run) {
+  const Terms taken = in_all_lanes(runs.terms_of(0));
+  const uint64_t limit = std::max<int64_t>(runs.size - 3, 0);
+  const auto suits = [&](int i) {
+    return run[i].count == Count && runs.knows(run[i]) && uint64_t(run[i].start) < limit;
+  };
+  if constexpr (Count == 1) {
+    for (; runs.last - run >= 4 && suits(0) && suits(1) && suits(2) && suits(3); run += 4) {
+      const auto term = [&](int k) {
+        const auto of = [&](int i) { return runs.terms_of(run[i].cohort)[k]; };
+        return Quad{of(0), of(1), of(2), of(3)};
+      };
+      const Apart lanes{{run[0].start, run[1].start, run[2].start, run[3].start}};
+      rule.redo(lanes, taken, {term(0), term(1), term(2), term(3)});
+    }
+  } else {
+    for (; run < runs.last && suits(0); ++run) {
+      rule.redo(Adjacent<Count>{run->start}, taken, in_all_lanes(runs.terms_of(run->cohort)));
+    }
+  }
+  return run;
+}
 
 template <class Rule>
-void redo_runs(Rule shared, int64_t size, FgTensor runs_, const float* table, int64_t cohorts,
-               int threads) {
-  const Rows run_rows(runs_);
-  const Run* const runs = run_rows.at<Run>(0);
-  const auto* const terms = reinterpret_cast<const typename Rule::Terms*>(table);
-  shared.taken = terms[0];
-  const int64_t count = run_rows.count(), batch = ceil_div(count, 4 * threads);
-  const double cycles = 10.0 * batch + 3.0 * batch * runs[count / 2].count;
-  parallel_for(ceil_div(count, batch), cycles, threads, [=](int64_t task) {
-    const Rule rule = shared;
-    for (int64_t r = task * batch, last = lesser(count, r + batch); r < last; ++r) {
-      const Run ahead = runs[lesser(r + kAhead, last - 1)];
-      // Hardware takes over in a long run, and finds short ones that lie close together.
-      const int64_t reach = ahead.count < 8 ? 0 : lesser(ahead.count, 128);
-      const int64_t stop = lesser(size, ahead.start + reach);
-      for (int64_t i = std::max(ahead.start, 0); i < stop; i += 16) rule.prefetch(i);
-      const Run run = runs[r];
-      const int64_t end = int64_t{run.start} + run.count;
-      if (run.start < 0 || end > size || run.cohort < 0 || run.cohort >= cohorts) continue;
-      rule.apply(run.start, end, size, terms[run.cohort]);
+void redo_runs(const Rule rule, const Runs runs) {
+  const Terms taken = in_all_lanes(runs.terms_of(0));
+  for (const Run* run = runs.first; run < runs.last; ++run) {
+    switch (run->count) {
+      case 1: run = redo_short<1>(rule, runs, run); break;
+      case 2: run = redo_short<2>(rule, runs, run); break;
+      case 3: run = redo_short<3>(rule, runs, run); break;
     }
+    if (run == runs.last) return;
+    if (!runs.fits(*run)) continue;
+    // Hardware takes over in a long run, and finds short ones that lie close together.
+    if (run->count >= 8 && runs.last - run > kAhead && runs.fits(run[kAhead])) {
+      const Run ahead = run[kAhead];
+      for (int i = 0; i < lesser(ahead.count, 128); i += 16) rule.prefetch(ahead.start + i);
+    }
+    const Terms due = in_all_lanes(runs.terms_of(run->cohort));
+    int64_t at = run->start;
+    const int64_t end = at + run->count;
+    for (; at + 4 <= end; at += 4) rule.redo(Adjacent<4>{at}, taken, due);
+    if (at < end) rule.redo(Apart{{at, lesser(at + 1, end - 1), end - 1, end - 1}}, taken, due);
+  }
+}
+
+template <class Rule>
+void redo_on_threads(const Rule& rule, const Runs& all, int threads) {
+  const int64_t count = all.last - all.first, batch = ceil_div(count, 4 * threads);
+  if (count == 0) return;
+  const double cycles = 10.0 * batch + 3.0 * batch * all.first[count / 2].count;
+  parallel_for(ceil_div(count, batch), cycles, threads, [&](int64_t task) {
+    Runs some = all;
+    some.first += task * batch;
+    some.last = all.first + lesser(count, (task + 1) * batch);
+    redo_runs(rule, some);
   });
 }
 
@@ -131,18 +177,19 @@ void redo_runs(Rule shared, int64_t size, FgTensor runs_, const float* table, in
 
 using namespace flexgrad;
 
-int fg_redo_young(FgTensor values, FgTensor mean, FgTensor second, FgTensor gradient, int64_t size,
-                  FgTensor runs, const float* terms, int64_t cohorts, double lr, int root,
-                  int sloped, int threads) {
+int fg_redo_young(FgTensor values, FgTensor mean, FgTensor second, FgTensor gradient,
+                  FgTensor before, int64_t size, FgTensor runs, const float* terms, int64_t cohorts,
+                  double lr, double decay, int root, int threads) {
   return guarded([&] {
     const auto redo = [&](auto kind) {
-      const decltype(kind) rule{memory(values),   memory(mean), memory(second),
-                                memory(gradient), {},           static_cast<float>(lr)};
-      redo_runs(rule, size, runs, terms, cohorts, threads);
+      const decltype(kind) rule{floats_of(values),   floats_of(mean),   floats_of(second),
+                                floats_of(gradient), floats_of(before), float(lr),
+                                float(decay)};
+      redo_on_threads(rule, {size, runs, terms, cohorts}, threads);
     };
-    if (sloped) {
+    if (gradient) {
       root ? redo(Rescaling<true, true>{}) : redo(Rescaling<false, true>{});
-    } else {
+    } else if (mean) {
       root ? redo(Rescaling<true, false>{}) : redo(Rescaling<false, false>{});
     }
   });
@@ -151,7 +198,15 @@ int fg_redo_young(FgTensor values, FgTensor mean, FgTensor second, FgTensor grad
 int fg_redo_averaged(FgTensor values, FgTensor average, FgTensor gradient, int64_t size,
                      FgTensor runs, const float* terms, int64_t cohorts, int threads) {
   return guarded([&] {
-    const Averaging rule{memory(values), memory(average), memory(gradient), {}};
-    redo_runs(rule, size, runs, terms, cohorts, threads);
+    const Averaging rule{floats_of(values), floats_of(average), floats_of(gradient)};
+    redo_on_threads(rule, {size, runs, terms, cohorts}, threads);
+  });
+}
+
+int fg_copy_young(FgTensor out, FgTensor values, int64_t size, FgTensor runs, const float* terms,
+                  int64_t cohorts, int threads) {
+  return guarded([&] {
+    const Copying rule{floats_of(out), floats_of(values)};
+    redo_on_threads(rule, {size, runs, terms, cohorts}, threads);
   });
 }

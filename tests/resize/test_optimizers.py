@@ -266,8 +266,8 @@ def test_the_native_loop_skips_runs_that_are_out_of_range():
         [[-1, 2, 1], [5, 2, 1], [0, 2**31 - 1, 1], [0, 1, 2], [0, 1, -1], [3, 2, 1]]
     )
     terms = np.array([[1, 2], [0, 0]])
-    assert redo_young_((values, ones, ones), lambda: runs, terms, 1.0, True)
-    assert not redo_young_((values, ones[:5], ones), lambda: runs, terms, 1.0, True)
+    assert redo_young_((values, ones, ones, None), lambda: runs, terms, 1.0, True)
+    assert not redo_young_((values, ones[:5], ones, None), lambda: runs, terms, 1.0, True)
     assert values.tolist() == [0, 0, 0, 0.5, 0.5, 0]
 
 

@@ -1,76 +1,133 @@
-"""The CPU loops that correct young entries. They run after a step and are never traced.
+"""The CPU loops that give young entries their own age. They are never traced.
 
-Each row of `runs()` is an offset in memory, a count and a cohort; rows out of range are skipped.
-`terms` has a column for each cohort, and its first describes the step that was taken. A loop
-returns False, and does nothing, unless its tensors are float32 on the CPU with one dense layout.
+Each row of `runs()` is an offset in memory, a count and a cohort, in order of offset. `terms` has
+a column for each cohort, and its first is that of the old entries. A loop does nothing, and
+returns False or None, unless its tensors are float32 on the CPU with one dense layout.
 """
 
+import struct
 from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._torch import can_skip_dispatcher
-from .native import bind, describe
+from .native import _library, bind, describe
 
-_redo_young = bind("fg_redo_young", "TTTTlTTldiii")
+_redo_young = bind("fg_redo_young", "TTTTTlTTlddii")
 _redo_averaged = bind("fg_redo_averaged", "TTTlTTli")
+_copy_young = bind("fg_copy_young", "TTlTTli")
+_step_young = bind("fg_step_young", "TTTTTlTTliTli")
+
+Runs = Callable[[], Tensor]
+
+
+class Rule(IntEnum):
+    """A whole step. The constants of each start with the gradient's sign and its weight decay."""
+
+    ADAM = 0  # Then the share of the value that is kept, 1 - beta1, beta2, 1 - beta2 and eps.
+    AMSGRAD = 1
+    ADAGRAD = 2  # Then eps.
+    ASGD = 3
+    ASGD_FOREACH = 4  # Then lambd.
+
+
+def stepper(
+    rule: Rule, tensors: Sequence[Tensor | None], runs: Runs
+) -> Callable[[Any, Sequence[float], int], None] | None:
+    """A function of (terms, constants, lanes) that steps (values, gradient, *states) in one pass.
+
+    The entries past the last multiple of `lanes` round as in torch's scalar loop.
+    """
+    count = 2 + {Rule.ADAM: 2, Rule.AMSGRAD: 3}.get(rule, 1)
+    complete = len(tensors) == count and all(tensor is not None for tensor in tensors)
+    memory = complete and _library.fg_can_step_young() and _memory([*tensors, None, None][:5], runs)
+    if not memory:
+        return None
+    held = [t for t in tensors if t is not None]  # `memory` has only their addresses.
+
+    def step(terms: Any, constants: Sequence[float], lanes: int) -> None:
+        numbers = struct.pack("7f", *constants, *[0] * (7 - len(constants)))
+        _run(_step_young, memory, terms, rule, numbers, held[0].numel() % max(lanes, 1))
+        torch.autograd.graph.increment_version([held[0], *held[2:]])
+
+    return step
 
 
 def redo_young_(
-    tensors: Sequence[Tensor], runs: Callable[[], Tensor], terms: np.ndarray, lr: float, root: bool
+    tensors: Sequence[Tensor | None],
+    runs: Runs,
+    terms: np.ndarray,
+    lr: float,
+    root: bool,
+    before: Tensor | None = None,
+    decay: float = 0,
 ) -> bool:
     """Add `lr * (move(0) - move(cohort))` to runs of the values.
 
-    `tensors` is (values, mean, second, gradient) and `terms` has the rows (scale, shift, gain);
-    both may lack the last. A move is `(mean + gain * gradient) / (scale * spread + shift)`, where
-    `spread` is `second` or its root.
+    `tensors` is (values, mean, second, gradient), of which the mean or the gradient may be None,
+    and `terms` has the rows (scale, shift) or (scale, shift, gain). A move is
+    `(mean + gain * (gradient + decay * before)) / (scale * spread + shift)`, where `spread` is
+    `second` or its root.
     """
-    values, mean, second, *gradient = tensors
-    table = np.zeros((terms.shape[1], 3), np.float32)
-    table[:, : len(terms)] = terms.T
-    operands = (values, mean, second, gradient[0] if gradient else None)
-    return _redo(_redo_young, operands, runs, table, lr, root, bool(gradient))
+    memory = tensors[2] is not None and _memory([*tensors, before], runs)
+    return _run(_redo_young, memory, terms, lr, decay, root)
 
 
-def redo_averaged_(
-    tensors: tuple[Tensor, Tensor, Tensor], runs: Callable[[], Tensor], terms: np.ndarray
-) -> bool:
+def redo_averaged_(tensors: tuple[Tensor, Tensor, Tensor], runs: Runs, terms: np.ndarray) -> bool:
     """`tensors` is (values, average, gradient), and `terms` has the rows (a, b, c, mu).
 
     The values become `new = values + a * values + b * gradient`, and their average
     `c * (average - mu[0] * values) + mu * new`.
     """
-    return len(terms) == 4 and _redo(_redo_averaged, tensors, runs, terms.T.astype(np.float32))
+    return _run(_redo_averaged, _memory(tensors, runs), terms)
 
 
-def _redo(
-    loop: Callable[..., None],
-    operands: Sequence[Tensor | None],
-    runs: Callable[[], Tensor],
-    table: np.ndarray,
-    *options: float,
-) -> bool:
-    values, *others = tensors = [tensor for tensor in operands if tensor is not None]
-    layout, size = (values.shape, values.stride()), values.numel()
-    if not (
-        0 < size < 2**31
-        and all(t.dtype == torch.float32 and can_skip_dispatcher(t) for t in tensors)
-        and all((t.shape, t.stride()) == layout for t in others)
-        and (values.is_contiguous() or _is_dense(values))
-    ):
-        return False
+def copy_runs(values: Tensor, runs: Runs, cohorts: int) -> Tensor | None:
+    """A tensor that is set only within the runs, so that its other pages are never touched."""
+    if not _fit([values]):
+        return None
+    copy = torch.empty_like(values)
+    return copy if _run(_copy_young, _memory([copy, values], runs), [[0] * cohorts]) else None
+
+
+def _memory(operands: Sequence[Tensor | None], runs: Runs) -> list[Any] | None:
+    """A loop's first arguments, which end with the runs."""
+    values = operands[0]
+    if values is None or not _fit([tensor for tensor in operands if tensor is not None]):
+        return None
     stretches = runs()
     if stretches.shape[1:] != (3,):
+        return None
+    stretches = stretches.to("cpu", torch.int32).contiguous()
+    return [*(None if t is None else describe(t) for t in operands), values.numel(), stretches]
+
+
+def _run(loop: Callable[..., None], memory: Any, terms: Any, *options: Any) -> bool:
+    if not (memory and len(terms[0])):
         return False
-    if stretches.numel() and len(table):
-        stretches = stretches.to("cpu", torch.int32).contiguous()
-        first = describe(values)
-        memory = (first if t is None else describe(t) for t in operands[1:])
-        where = size, describe(stretches), table.tobytes(), len(table)
-        loop(first, *memory, *where, *options, torch.get_num_threads())
+    table = np.zeros((4, len(terms[0])), np.float32)
+    table[: len(terms)] = terms
+    where = describe(memory[-1]), table.tobytes("F"), table.shape[1]
+    loop(*memory[:-1], *where, *options, torch.get_num_threads())
     return True
+
+
+def _fit(tensors: Sequence[Tensor]) -> bool:
+    values, *others = tensors
+    if not all(
+        t.dtype == torch.float32 and not t.is_sparse and can_skip_dispatcher(t) for t in tensors
+    ):
+        return False
+    layout = values.shape, values.stride()
+    return (
+        0 < values.numel() < 2**31
+        and all((t.shape, t.stride()) == layout for t in others)
+        and (values.is_contiguous() or _is_dense(values))
+    )
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._torch import local
 from ..kernels.young import redo_averaged_
 from .ages import AGES, Ages
-from .pieces import plan_for
+from .pieces import Plan, plan_for
 from .states import Group, State
 
 
@@ -28,22 +28,30 @@ def remember(algorithm: str, group: Group, param: Tensor, state: State) -> Befor
     return Before(eta, float(state["mu"]), values)
 
 
+def advance(
+    group: Group, state: State, plan: Plan, old_eta: float, old_mu: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each cohort's `eta` and `mu` for the step just counted. It also sets the next `eta`."""
+    ages, age, lr = state[AGES], plan.ages(state), float(group["lr"])
+    # A step's rate is set by the step before it, with the `lr` of that time.
+    eta = np.array([old_eta, *(ages.scalars.get(label, lr) for label in plan.cohorts)])
+    following = lr / (1 + group["lambd"] * lr * age[1:]) ** group["alpha"]
+    state[AGES] = Ages(ages.labels, dict(zip(plan.cohorts, following.tolist(), strict=True)), plan)
+    mu = np.where(age > 1, 1 / np.maximum(age - 1 - group["t0"], 1), 1)
+    mu[0] = old_mu
+    return eta, mu
+
+
 def correct(
     algorithm: str, group: Group, param: Tensor, state: State, before: Before, shared: object
 ) -> None:
-    plan, ages = plan_for(state, param), state[AGES]
+    plan = plan_for(state, param)
     if not plan.cohorts:  # They have all been removed.
         del state[AGES]
         return
     param, average, gradient = local(param), local(state["ax"]), local(param.grad)
     assert gradient is not None
-    age, lr = plan.ages(state), float(group["lr"])
-    # A step's rate is set by the step before it, with the `lr` of that time.
-    eta = np.array([before.eta, *(ages.scalars.get(label, lr) for label in plan.cohorts)])
-    following = lr / (1 + group["lambd"] * lr * age[1:]) ** group["alpha"]
-    state[AGES] = Ages(ages.labels, dict(zip(plan.cohorts, following.tolist(), strict=True)), plan)
-    mu = np.where(age > 1, 1 / np.maximum(age - 1 - group["t0"], 1), 1)
-    mu[0] = before.mu
+    eta, mu = advance(group, state, plan, before.eta, before.mu)
 
     decay = group["lambd"] + group["weight_decay"]
     undone = before.eta if before.values is None else 0

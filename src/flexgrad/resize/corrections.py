@@ -2,7 +2,6 @@
 entries were given at the parameter's age, and gives them what is due at their own.
 """
 
-import itertools
 from typing import Any
 
 import numpy as np
@@ -10,19 +9,23 @@ import torch
 from torch import Tensor
 
 from .._torch import local
-from ..kernels.young import redo_young_
+from ..kernels.young import copy_runs, redo_young_
 from .ages import AGES, Ages
-from .formulas import FORMULAS, has_faded, nadam_momentum
+from .formulas import FORMULAS, faded_age, nadam_momentum
 from .pieces import Piece, Plan, plan_for
 from .states import Group, State
 
+Before = Tensor | list[Tensor] | None  # For the native loop, or for each piece.
 
-def remember(algorithm: str, group: Group, param: Tensor, state: State) -> list[Tensor] | None:
+
+def remember(algorithm: str, group: Group, param: Tensor, state: State) -> Before:
     """The young values, if the step is about to mix them into a gradient that `correct` needs."""
     decays = group.get("weight_decay") and not group.get("decoupled_weight_decay")
     if not (decays and algorithm in ("Adagrad", "NAdam")):
         return None
-    return plan_for(state, param).copies(param)
+    plan = plan_for(state, param)
+    copy = copy_runs(local(param), lambda: plan.runs, len(plan.births))
+    return plan.copies(param) if copy is None else copy
 
 
 def correct(
@@ -30,7 +33,7 @@ def correct(
     group: Group,
     param: Tensor,
     state: State,
-    before: list[Tensor] | None,
+    before: Before,
     shared: dict[Any, Any],
 ) -> None:
     """`shared` lasts for one step, so that parameters of the same ages work out terms once."""
@@ -39,44 +42,48 @@ def correct(
     assert gradient is not None
     key = id(group), float(state["step"]), param.dtype, plan.births.tobytes()
     if key not in shared or algorithm == "NAdam":  # Its products are part of the state.
-        shared[key] = _terms(algorithm, group, param, state, plan)
-    terms, faded = shared[key]
+        shared[key] = _terms(algorithm, group, state, plan)
+    terms = shared[key]
     mean: Any = local(state[formula.mean]) if formula.mean else None
     second = local(state["max_exp_avg_sq" if group.get("amsgrad") else formula.second])
     lr = float(group["lr"])
-    if mean is None:  # The gradient stands in for it.
-        operands, rows, rate = [param, gradient, second], terms[:2], lr * terms[2, 0]
-    else:
-        operands, rows, rate = [param, mean, second, gradient][: len(terms) + 1], terms, lr
-    native = before is None and not gradient.is_sparse
-    if param.numel() and not (
-        native and redo_young_(operands, lambda: plan.runs, rows, rate, formula.root)
+    decay = _sign(group) * group.get("weight_decay", 0)
+    operands = param, mean, second, gradient if len(terms) > 2 else None
+    if param.numel() and (
+        gradient.is_sparse
+        or isinstance(before, list)
+        or not redo_young_(operands, lambda: plan.runs, terms, lr, formula.root, before, decay)
     ):
+        before = plan.copies(before) if isinstance(before, Tensor) else before
         table = torch.from_numpy(terms).to(_wide(param)).to(param.device)
         gradient = gradient.coalesce() if gradient.is_sparse else gradient
         pieces = [plan.sparse_piece(gradient.indices())] if gradient.is_sparse else plan.pieces
         for number, piece in enumerate(pieces):
             slope = piece.read(gradient) if len(terms) > 2 else None
             if slope is not None and before:
-                slope = slope.add(before[number], alpha=_sign(group) * group["weight_decay"])
+                slope = slope.add(before[number], alpha=decay)
             _correct_piece(piece, table, lr, formula.root, param, mean, second, slope)
-    if faded or not plan.cohorts:
+    retire(algorithm, group, param, state, plan)
+
+
+def retire(algorithm: str, group: Group, param: Tensor, state: State, plan: Plan) -> None:
+    """Forget the cohorts that now count as old."""
+    born_by = float(state["step"]) - faded_age(algorithm, group, torch.finfo(_wide(param)).eps)
+    if not plan.cohorts or plan.cohorts[0] < born_by:
+        faded = [birth for birth in plan.cohorts if birth < born_by]
         state[AGES] = state[AGES].without(faded)
         if state[AGES] is None:
             del state[AGES]
 
 
-def _terms(
-    algorithm: str, group: Group, param: Tensor, state: State, plan: Plan
-) -> tuple[np.ndarray, list[int]]:
-    """The formula's terms for each cohort, and the cohorts that now count as old."""
+def _terms(algorithm: str, group: Group, state: State, plan: Plan) -> np.ndarray:
+    """The formula's terms for each cohort."""
     age = plan.ages(state)
     extra = [_nadam_products(group, state, plan, age)] if algorithm == "NAdam" else []
     terms = np.array(FORMULAS[algorithm].terms(group, age, *extra))
     if len(terms) > 2:
         terms[2] *= _sign(group)
-    faded = has_faded(algorithm, group, age[1:], torch.finfo(_wide(param)).eps)
-    return terms, list(itertools.compress(plan.cohorts, faded.tolist()))
+    return terms
 
 
 def _sign(group: Group) -> int:

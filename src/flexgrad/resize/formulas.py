@@ -4,6 +4,7 @@ Each moves an entry by `-lr * (mean + gain * gradient) / (scale * spread + shift
 `spread` come from the entry's own state, and only the three numbers depend on its age.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -81,11 +82,11 @@ FORMULAS = {
 CORRECTED = {*FORMULAS, "ASGD"}
 
 
-def has_faded(algorithm: str, group: Group, age: np.ndarray, eps: float) -> np.ndarray:
-    """Whether entries of these ages now move like old ones, to within a rounding of `eps`."""
-    if algorithm == "Adagrad":  # Its rate decays for ever.
-        return np.zeros_like(age, dtype=bool)
-    rates = [float(beta) for beta in group["betas"]]
+def faded_age(algorithm: str, group: Group, eps: float) -> float:
+    """The age past which entries move like old ones, to within a rounding of `eps`."""
+    if algorithm in ("Adagrad", "ASGD"):  # Their rates decay for ever.
+        return math.inf
+    rate = max(map(float, group["betas"]))
     if algorithm == "NAdam" and group["momentum_decay"]:
-        rates.append(0.96 ** group["momentum_decay"])
-    return max(rates) ** age < eps / 16
+        rate = max(rate, 0.96 ** group["momentum_decay"])
+    return math.log(eps / 16, rate) if 0 < rate < 1 else math.inf if rate else 0

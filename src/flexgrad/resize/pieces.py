@@ -89,6 +89,8 @@ class Plan:
         labels = labels.expand(*shape[:spanned], *labels.shape[spanned:]).flatten()
         edges = torch.ones(len(labels) + 1, dtype=torch.bool, device=self.device)
         torch.ne(labels[1:], labels[:-1], out=edges[1:-1])
+        if width < 4 and 4 * int(edges.count_nonzero()) > len(labels):
+            edges.fill_(True)  # Short runs are quickest when all have one length.
         edges[:: max(_PIECE // width, 1)] = True  # Long stretches are shared among threads.
         bounds = edges.nonzero().flatten()
         labels = labels.index_select(0, bounds[:-1])

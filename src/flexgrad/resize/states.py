@@ -1,5 +1,6 @@
 """How one parameter's optimizer state follows an edit."""
 
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +24,12 @@ _SECOND_MOMENTS = ("variance", "exp_avg_sq")
 
 def algorithm(optimizer: optim.Optimizer) -> str:
     """The class in `torch.optim` whose step `optimizer` runs unchanged, or "" if there is none."""
-    step = inspect.unwrap(type(optimizer).step)
+    return _algorithm_of(type(optimizer).step)
+
+
+@functools.lru_cache(64)
+def _algorithm_of(step: Any) -> str:
+    step = inspect.unwrap(step)
     return step.__qualname__.partition(".")[0] if step.__module__.startswith("torch.optim") else ""
 
 

@@ -1,7 +1,7 @@
 """The hooks around `optimizer.step`: refuse stale state, and give young entries their own age."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,46 +9,43 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _torch
-from . import averages, census, corrections, shadows
+from ..optim.parameters import members
+from . import averages, census, corrections, shadows, single_pass
 from .ages import AGES, STALE
 from .formulas import CORRECTED
 from .optimizers import stale_error
 from .states import Group, algorithm
 
 # What each `step` call in progress keeps for its end. A subclass's call nests its base's.
-_pending: weakref.WeakKeyDictionary[Optimizer, list[dict[Tensor, Any]]] = (
-    weakref.WeakKeyDictionary()
-)
+_pending: weakref.WeakKeyDictionary[Optimizer, list[Any]] = weakref.WeakKeyDictionary()
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def _inspect(optimizer: Optimizer) -> None:
     young = False
     for param, state in getattr(optimizer, "state", {}).items():
         if isinstance(state, dict):
-            if STALE in state and any(param is p for _, p in _parameters(optimizer)):
+            if STALE in state and any(param is p for p, _ in members(optimizer)):
                 raise stale_error(optimizer, param)
             young = young or AGES in state
     if young and not _wraps_another(optimizer):
         # Set at every step, to stay inside any hook that the user has added since.
         corrected = algorithm(optimizer) in CORRECTED
-        _torch.hook_just_before_step(optimizer, _keep_values if corrected else _step_shadows)
+        _torch.hook_just_before_step(optimizer, _prepare if corrected else _step_shadows)
         _torch.hook_just_after_step(optimizer, _correct if corrected else _adopt_shadows)
 
 
 def _catch_up(optimizer: Optimizer) -> None:
     """Redo what ran before a step, whose closure has now made an edit."""
     if algorithm(optimizer) in CORRECTED:
-        _keep_values(optimizer, (), {})
+        _share_out(optimizer, None)
         _torch.hook_just_after_step(optimizer, _correct)
 
 
 def _wraps_another(optimizer: Optimizer) -> bool:
     inner = (value for value in vars(optimizer).values() if isinstance(value, Optimizer))
     return any(other.state is optimizer.state for other in inner)
-
-
-def _parameters(optimizer: Optimizer) -> Iterator[tuple[Group, Tensor]]:
-    return ((group, param) for group in optimizer.param_groups for param in group["params"])
 
 
 def _young(optimizer: Optimizer) -> list[tuple[Group, Tensor]]:
@@ -59,40 +56,86 @@ def _young(optimizer: Optimizer) -> list[tuple[Group, Tensor]]:
     # GradScaler calls a fused optimizer even for a step that it skips.
     if not young or getattr(optimizer, "found_inf", None):
         return []
-    return [(group, param) for group, param in _parameters(optimizer) if id(param) in young]
+    return [(group, param) for param, group in members(optimizer) if id(param) in young]
 
 
 def _corrector(name: str) -> Any:
     return averages if name == "ASGD" else corrections
 
 
+def _prepare(optimizer: Optimizer, args: Any, kwargs: Any) -> Call:
+    # A compiled step stays whole: a new stand-in would have it compiled again each time.
+    return _divert(optimizer, args, kwargs, torch.compiler.is_compiling())  # type: ignore[no-any-return]
+
+
 @_torch.never_compiled
-def _keep_values(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _divert(optimizer: Optimizer, args: Any, kwargs: Any, compiled: bool) -> Call:
+    """Have the stock step run on a stand-in, which lacks the parameters that take a single pass.
+
+    The optimizer and the gradients stay as they are, so an exception leaves nothing to undo.
+    """
+    stand_in = None
+    if not compiled and single_pass.may_serve(optimizer):
+        stand_in = object.__new__(type(optimizer))
+        vars(stand_in).update(vars(optimizer))
+        args = (stand_in, *args[1:])
+    return _once_gradients_exist(lambda: _share_out(optimizer, stand_in), args, kwargs)
+
+
+def _share_out(optimizer: Optimizer, stand_in: Optimizer | None) -> None:
+    """Decide how each young parameter steps, and keep what its correction will need."""
     name = algorithm(optimizer)
-    remember = _corrector(name).remember
-    with torch.no_grad():
-        kept = {
-            param: (group, remember(name, group, param, optimizer.state[param]))
-            for group, param in _young(optimizer)
-        }
-    _pending[optimizer] = [kept]
+    passes, kept = {}, {}
+    for group, param in _young(optimizer):
+        state = optimizer.state[param]
+        if stand_in is not None and (step := single_pass.prepare(name, group, param, state)):
+            passes[id(param)] = step
+        else:
+            with torch.no_grad():
+                kept[param] = group, _corrector(name).remember(name, group, param, state)
+    if stand_in is not None:
+        stand_in.state, stand_in.param_groups = optimizer.state, []
+        for group in optimizer.param_groups:
+            if others := [param for param in group["params"] if id(param) not in passes]:
+                stand_in.param_groups.append(group | {"params": others})
+    _pending[optimizer] = [passes, kept]
 
 
 @_torch.never_compiled
 def _correct(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     name = algorithm(optimizer)
     correct, shared = _corrector(name).correct, dict[Any, Any]()
+    passes, kept = _pending.pop(optimizer, [{}, {}])
     with torch.no_grad():
-        for param, (group, before) in _pending.pop(optimizer, [{}])[0].items():
+        for step in passes.values():
+            step(shared)
+        for param, (group, before) in kept.items():
             if param.grad is not None:
                 correct(name, group, param, optimizer.state[param], before, shared)
 
 
+def _once_gradients_exist(action: Callable[[], None], args: Any, kwargs: Any) -> Call:
+    """Run `action` now, or return the step's arguments with a closure that ends by running it."""
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        action()
+        return args, kwargs
+    uncompiled = _torch.never_compiled(action)
+
+    def closure_then_act(*args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        uncompiled()
+        return loss
+
+    if len(args) > 1:
+        return (args[0], closure_then_act, *args[2:]), kwargs
+    return args, kwargs | {"closure": closure_then_act}
+
+
 @_torch.never_compiled
-def _step_shadows(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+def _step_shadows(optimizer: Optimizer, args: Any, kwargs: Any) -> Call:
     stepped: dict[Tensor, list[shadows.Shadow]] = {}
     _pending.setdefault(optimizer, []).append(stepped)
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
 
     def step() -> None:
         with torch.no_grad():
@@ -100,18 +143,7 @@ def _step_shadows(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, An
                 if param.grad is not None:
                     stepped[param] = shadows.step_shadows(optimizer, group, param)
 
-    if not callable(closure):
-        step()
-        return None
-
-    def closure_then_step(*args: Any, **kwargs: Any) -> Any:
-        loss = closure(*args, **kwargs)  # The gradients exist only now.
-        step()
-        return loss
-
-    if len(args) > 1:
-        return (args[0], closure_then_step, *args[2:]), kwargs
-    return args, kwargs | {"closure": closure_then_step}
+    return _once_gradients_exist(step, args, kwargs)
 
 
 @_torch.never_compiled

@@ -1,0 +1,156 @@
+"""Fused Adam, fused Adagrad and ASGD step so quickly that a second pass over young entries would
+double their time. So a native loop takes the whole step, with each entry's own age.
+
+Old entries must get torch's very bits, which depend on how torch was compiled. A loop is used
+only once it has matched the installed torch on a sample.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, optim
+
+from .. import _torch
+from ..kernels.young import Rule, stepper
+from . import averages, corrections
+from .ages import AGES, Ages
+from .pieces import Plan, plan_for
+from .states import Group, State
+
+Step = Callable[[dict[Any, Any]], None]
+
+_STATES = {
+    Rule.ADAM: ("exp_avg", "exp_avg_sq"),
+    Rule.AMSGRAD: ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
+    Rule.ADAGRAD: ("sum",),
+    Rule.ASGD: ("ax",),
+    Rule.ASGD_FOREACH: ("ax",),
+}
+
+
+def may_serve(optimizer: optim.Optimizer) -> bool:
+    """A subclass may change any part of a step, and with `grad_scale` it writes to the gradient."""
+    kind = type(optimizer)
+    fusable = kind in (optim.Adam, optim.AdamW, optim.Adagrad)
+    quick = kind is optim.ASGD or (fusable and any(g["fused"] for g in optimizer.param_groups))
+    return quick and getattr(optimizer, "grad_scale", None) is None
+
+
+def prepare(algorithm: str, group: Group, param: Tensor, state: State) -> Step | None:
+    """The parameter's whole step, if a loop can take it. Its argument lasts for one step."""
+    rule = _rule(algorithm, group)
+    step = None if rule is None else _step(rule, algorithm, group, param, state)
+    if rule is None or step is None:
+        return None
+    lanes = _matching_lanes(
+        rule,
+        algorithm,
+        bool(group["weight_decay"]),
+        bool(group.get("decoupled_weight_decay")),
+        algorithm == "Adam" and float(group["betas"][0]) > 0.5,
+    )
+    return functools.partial(step, lanes) if lanes else None
+
+
+def _rule(algorithm: str, group: Group) -> Rule | None:
+    if group.get("capturable") or group.get("differentiable"):
+        return None
+    if algorithm == "ASGD":
+        if isinstance(group["lr"], Tensor):
+            return None
+        return Rule.ASGD_FOREACH if group["foreach"] else Rule.ASGD
+    if not group["fused"]:
+        return None
+    return Rule.ADAGRAD if algorithm == "Adagrad" else Rule(bool(group["amsgrad"]))
+
+
+def _step(
+    rule: Rule, algorithm: str, group: Group, param: Tensor, state: State
+) -> Callable[[int, dict[Any, Any]], None] | None:
+    plan = plan_for(state, param)
+    loop = stepper(rule, [param, param.grad, *map(state.get, _STATES[rule])], lambda: plan.runs)
+    if loop is None:
+        return None
+
+    def step(lanes: int, shared: dict[Any, Any]) -> None:
+        key = rule, id(group), float(state["step"].add_(1)), plan.births.tobytes()
+        if key not in shared or algorithm == "ASGD":  # Its rates are part of the state.
+            shared[key] = _NUMBERS[algorithm](group, state, plan)
+        terms, constants = shared[key]
+        loop(terms, (-1 if group["maximize"] else 1, *constants), lanes)
+        corrections.retire(algorithm, group, param, state, plan)
+
+    return step
+
+
+def _adam(group: Group, state: State, plan: Plan) -> tuple[Any, tuple[float, ...]]:
+    lr, decay, (beta1, beta2) = float(group["lr"]), group["weight_decay"], group["betas"]
+    beta1, beta2, age = float(beta1), float(beta2), plan.ages(state)
+    terms = np.array([lr / (beta1**age - 1), np.sqrt(1 - beta2**age)])
+    old = float(age[0])  # NumPy's power may differ from the C library's in its last bit.
+    terms[:, 0] = lr / (beta1**old - 1), math.sqrt(1 - beta2**old)
+    decays = (0, 1 - lr * decay) if group["decoupled_weight_decay"] else (decay, 1)
+    return terms, (*decays, 1 - beta1, beta2, 1 - beta2, group["eps"])
+
+
+def _adagrad(group: Group, state: State, plan: Plan) -> tuple[Any, tuple[float, ...]]:
+    rates = float(group["lr"]) / (1 + (plan.ages(state) - 1) * group["lr_decay"])
+    return [rates], (group["weight_decay"], group["eps"])
+
+
+def _asgd(group: Group, state: State, plan: Plan) -> tuple[Any, tuple[float, ...]]:
+    eta, mu = averages.advance(group, state, plan, float(state["eta"]), float(state["mu"]))
+    lr, lambd, count = group["lr"], group["lambd"], float(state["step"])
+    counted = state["step"] if group["foreach"] else count  # That form works in the count's dtype.
+    state["eta"].copy_(torch.as_tensor(lr / (1 + lambd * lr * counted) ** group["alpha"]))
+    state["mu"].copy_(torch.as_tensor(1 / max(1, count - group["t0"])))
+    return [-eta, mu, 1 - lambd * eta], (group["weight_decay"], lambd)
+
+
+_NUMBERS = {"Adam": _adam, "Adagrad": _adagrad, "ASGD": _asgd}
+
+
+@functools.cache
+@torch.no_grad()
+def _matching_lanes(rule: Rule, algorithm: str, decays: bool, decoupled: bool, slow: bool) -> int:
+    """The width of torch's vectors, if the loop repeats torch's steps bit for bit, or else 0."""
+    options: dict[str, Any] = {
+        "Adam": {
+            "fused": True,
+            "betas": (0.87 if slow else 0.37, 0.77),
+            "amsgrad": rule == Rule.AMSGRAD,
+            "decoupled_weight_decay": decoupled,
+        },
+        "Adagrad": {"fused": True, "lr_decay": 0.13},
+        "ASGD": {"foreach": rule == Rule.ASGD_FOREACH, "lambd": 0.31, "t0": 3},
+    }
+    start, *gradients = torch.from_numpy(np.random.default_rng(0).normal(size=(25, 63))).float()
+    param = start.clone()
+    stock = getattr(optim, algorithm)(
+        [param], 0.17, weight_decay=0.7 * decays, **options[algorithm]
+    )
+    (group,) = stock.param_groups
+    states = defaultdict(dict, stock.state)
+    history = []
+    for param.grad in gradients:
+        _torch.step_copy(stock, [group], states)
+        history.append((param.clone(), {key: t.clone() for key, t in states[param].items()}))
+
+    def matches(lanes: int) -> bool:
+        ours = history[0][0].clone()
+        state: State = {key: t.clone() for key, t in history[0][1].items()}
+        for ours.grad, (values, expected) in zip(gradients[1:], history[1:], strict=True):
+            state[AGES] = Ages({0: torch.zeros_like(ours, dtype=torch.int16)}, {})
+            if (step := _step(rule, algorithm, group, ours, state)) is None:
+                return False
+            step(lanes, {})
+            if not (ours.equal(values) and all(t.equal(state[k]) for k, t in expected.items())):
+                return False
+        return True
+
+    return next(filter(matches, (8, 16, 4, 1)), 0)

@@ -1,0 +1,95 @@
+import copy
+import platform
+from functools import partial
+
+import pytest
+import torch
+from resize_support import ELEMENTWISE, snapshot, step, train
+from torch import nn, optim
+
+import flexgrad as fg
+from flexgrad.resize import single_pass
+from flexgrad.resize.ages import AGES
+from flexgrad.resize.states import algorithm
+
+NAMES = ("Adam-fused", "Adam-amsgrad-fused", "AdamW-fused", "Adagrad-decay-fused", "ASGD")
+QUICK = {name: ELEMENTWISE[name] for name in (*NAMES, "ASGD-foreach")} | {
+    "Adam-forgetful": partial(optim.Adam, betas=(0.3, 0.9), fused=True),
+    "ASGD-decay": partial(optim.ASGD, weight_decay=0.2, maximize=True),
+}
+quick = pytest.mark.parametrize("make", QUICK.values(), ids=QUICK)
+
+
+def with_young_rows(make, shape=(5, 3)):
+    weight, other = nn.Parameter(torch.randn(shape)), nn.Parameter(torch.randn(3))
+    optimizer = train(make([weight, other]), 4)
+    twin = copy.deepcopy(optimizer)
+    young = torch.rand(len(weight)) < 0.25
+    young[0], young[-1] = True, False
+    fg.reset_state(weight, young, optimizer=optimizer)
+    return weight, optimizer, twin, young
+
+
+@quick
+@pytest.mark.parametrize("shape", [(47, 1), (23_005, 3), (9, 301)])
+@pytest.mark.parametrize("matched", [True, False])
+def test_old_rows_have_torchs_bits_and_young_ones_start_fresh(make, shape, matched, monkeypatch):
+    if not matched:
+        monkeypatch.setattr(single_pass, "_matching_lanes", lambda *_: 0)
+    weight, optimizer, twins, young = with_young_rows(make, shape)
+    (_, other), (twin, others_twin) = (o.param_groups[0]["params"] for o in (optimizer, twins))
+    fresh = nn.Parameter(weight.detach()[young])
+    own = make([fresh])
+    for gradient in torch.randn(6, *shape):
+        step(optimizer, (weight, gradient), (other, torch.ones(3)))
+        step(twins, (twin, gradient), (others_twin, torch.ones(3)))
+        step(own, (fresh, gradient[young]))
+        assert torch.equal(weight.grad, gradient)
+    assert torch.equal(weight[~young], twin[~young]) and torch.equal(other, others_twin)
+    for key, expected in twins.state[twin].items():
+        part = ~young if expected.ndim else ...
+        assert torch.equal(optimizer.state[weight][key][part], expected[part])
+    torch.testing.assert_close(weight[young], fresh)
+
+
+@quick
+@pytest.mark.skipif(
+    platform.system() != "Linux" or torch.backends.cpu.get_cpu_capability() != "AVX2",
+    reason="Only this build of torch is known to round as the loops do.",
+)
+def test_the_loops_match_torch_and_so_are_used(make):
+    weight, optimizer, *_ = with_young_rows(make)
+    (group,) = optimizer.param_groups
+    assert single_pass.prepare(algorithm(optimizer), group, weight, optimizer.state[weight])
+
+
+def test_a_step_that_fails_loses_nothing():
+    weight, optimizer, *_ = with_young_rows(QUICK["Adam-fused"])
+    other = optimizer.param_groups[0]["params"][1]
+    other.grad = other.grad.to_sparse()
+    gradient, before = weight.grad, snapshot(weight)
+    for closure, error in [(None, RuntimeError), (lambda: 1 / 0, ZeroDivisionError)]:
+        with pytest.raises(error):
+            optimizer.step(closure)
+    assert weight.grad is gradient and snapshot(weight) == before
+    assert train(optimizer, 1).state[weight]["step"] == 5 and AGES in optimizer.state[weight]
+
+
+def test_backward_notices_the_step():
+    weight, optimizer, *_ = with_young_rows(optim.ASGD)
+    loss = weight.square().sum()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
+
+
+def test_a_compiled_step_is_compiled_once():
+    weight, optimizer, *_ = with_young_rows(QUICK["AdamW-fused"])
+    twin, twins = copy.deepcopy((weight, optimizer))
+    twin.grad, graphs = weight.grad.clone(), []
+    compiled = torch.compile(optimizer.step, backend=lambda g, _: graphs.append(g) or g.forward)
+    for count in range(6):
+        with torch.compiler.set_stance("fail_on_recompile" if count > 2 else "default"):
+            compiled()
+        twins.step()
+    torch.testing.assert_close(weight, twin)
