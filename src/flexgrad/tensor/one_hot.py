@@ -101,7 +101,9 @@ class OneHot(FlexTensor):
     def _decoded(self, dtype: torch.dtype) -> Tensor:
         with without_function_rules():
             dense = torch.zeros(self.shape, dtype=dtype, device=self.device)
-            return dense.scatter_(-1, self.raw.long()[..., None], 1)
+            ids = self.raw.long()[..., None]
+            # A tensor of ones, since inductor in torch 2.11 would take the dtype from a number.
+            return dense.scatter_(-1, ids, dense.new_ones(ids.shape))
 
     def _shown_values(self) -> Tensor:
         return self.raw
