@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -74,6 +75,72 @@ def test_tracing_leaves_no_mark():
     assert (np.random.get_state()[1] == states[2]).all()
     assert model.log == [] and (x == 1).all() and all(p.grad is None for p in model.parameters())
     loss.backward()
+
+
+def test_tracing_leaves_no_mark_in_containers_or_generators():
+    def forward(m, x):
+        m.queue.append(x)
+        m.log["sizes"].append(x.shape[1])
+        m.log[len(m.log)].append(0)
+        m.names.add(len(m.names))
+        m.states[0].add_(1)
+        return m.b(m.a(x)) * draw(m)
+
+    def draw(m):
+        own, python, *numpy = m.generators
+        return torch.rand((), generator=own) + python.random() + sum(g.random() for g in numpy)
+
+    model = Net(forward, a=nn.Linear(3, 4), b=nn.Linear(4, 2), states=[torch.zeros(1)], names={0})
+    model.queue, model.log = deque([1], maxlen=1), defaultdict(list, sizes=[])
+    model.generators = [torch.Generator(), random.Random(), np.random.RandomState()]
+    model.generators.append(np.random.default_rng())
+    twin = copy.deepcopy(model)
+    fg.trace(model, torch.randn(2, 3)).shrink(model.a, [0])
+    for name in ("queue", "log", "names", "states"):
+        assert getattr(model, name) == getattr(twin, name)
+    assert draw(model) == draw(twin)
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_tensor_may_travel_through_a_shared_container(has_run):
+    def forward(m, x):
+        return m.b(m.a(x)) + m.c(m.features["a"])
+
+    features, x = {}, torch.randn(2, 3, dtype=torch.float64)
+    layers = {"a": nn.Linear(3, 4), "b": nn.Linear(4, 2), "c": nn.Linear(4, 2)}
+    model = scrambled(Net(forward, features=features, **layers))
+    model.a.register_forward_hook(lambda _, __, output: features.update(a=output))
+    with torch.no_grad():
+        model.b.weight[:, 1] = model.c.weight[:, 1] = 0
+    expected = (model.b(h := F.linear(x, model.a.weight, model.a.bias)) + model.c(h)).detach()
+    if has_run:
+        model(x)
+    before = dict(features)
+    fg.trace(model, x).shrink(model.a, [1])
+    assert model.features is features and features == before
+    assert_close(model(x), expected)
+
+
+def test_edits_within_a_loop_over_the_model():
+    model, x = mlp()
+    del model[2]  # Its table of children is now an OrderedDict, which notices any change.
+    graph = fg.trace(model, x)
+    for _ in model.modules():
+        graph.shrink(model[0], [0])
+    assert model[0].out_features == 4
+
+
+def test_hooks_for_backward_are_neither_refused_nor_left_behind():
+    def forward(m, x):
+        m.a.weight.register_hook(seen.append)
+        (hidden := m.a(x)).retain_grad()
+        hidden.register_hook(seen.append).remove()
+        return m.b(hidden)
+
+    seen, model = [], Net(forward, a=nn.Linear(3, 4), b=nn.Linear(4, 2))
+    fg.trace(model, torch.randn(2, 3)).shrink(model.a, [0])
+    model.a.weight.sum().backward()
+    assert not seen
 
 
 @dataclass

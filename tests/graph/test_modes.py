@@ -38,6 +38,7 @@ class Flip(nn.Module):
         lambda m, x: x.flip(1) if m.training else x,
         lambda m, x: x if m.training is False else x.flip(1),
         lambda m, x: x.flip(1) if m.b.training else x,
+        lambda m, x: x.flip(1) if m.norm.training else x,
         lambda m, x: m.flip(x),
         lambda m, x: x.flip(1) if m.training and random.random() < 0.2 else x,
         lambda m, x: x.flip(1) if m.training and np.random.rand() < 0.2 else x,
@@ -45,7 +46,7 @@ class Flip(nn.Module):
     ],
 )
 def test_an_op_of_training_pins(op):
-    model = hidden_by(op, flip=Flip())
+    model = hidden_by(op, flip=Flip(), norm=nn.BatchNorm1d(12))
     with unchanged(model), pytest.raises(ValueError, match="`flip`"):
         fg.trace(model, X).shrink(model.a, [0])
 
@@ -55,6 +56,37 @@ def test_a_scripted_module_is_traced_in_both_modes():
     model = hidden_by(lambda m, x: m.flip(x), flip=torch.jit.script(Flip()))
     assert "`flip`" in fg.trace(model, X).group(model.a).pins[0]
     assert not model.flip.training
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda x: x.data.new(1, x.size(1)).bernoulli_(0.5),
+        lambda x: x.new(x.size()).normal_(),
+        lambda x: torch.normal(0, 1, x.shape),
+        lambda x: torch.normal(0, 1, size=x.shape),
+        lambda x: torch.normal(x, 1),
+        lambda x: torch.randint(0, 2, x.shape),
+        lambda x: torch.randint(2, size=x.shape),
+        lambda x: torch.randint_like(x, 2),
+        lambda x: torch.poisson(x.abs()),
+        lambda x: torch.empty_like(x).random_(2).cauchy_().geometric_(0.5).log_normal_(),
+        lambda x: F.gumbel_softmax(x, hard=True),
+    ],
+)
+def test_the_noise_of_training_pins_nothing(noise):
+    model = hidden_by(lambda m, x: x * noise(x) if m.training else x)
+    original = copy.deepcopy(model)
+    assert "a" in fg.trace(model, X).prune(0.5).removed
+    assert_close(model(X), masked(original, model)(X))
+    assert model.train()(X).shape == (4, 3)
+
+
+def test_a_batch_norm_whose_mode_is_read_trains_on_one_row():
+    model = hidden_by(lambda m, x: m.norm(x) * (1 + m.norm.training), norm=nn.BatchNorm1d(12))
+    with unchanged(model):
+        graph = fg.trace(model, X[:1])
+    graph.shrink(model.a, [0])
 
 
 def test_an_auxiliary_loss_keeps_its_channels():

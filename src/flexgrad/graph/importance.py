@@ -31,7 +31,7 @@ class Scorer:
 
     def __call__(self, group: Group) -> np.ndarray:
         if callable(self.importance):
-            given = as_tensor(self.importance(group), "the result of `importance`")
+            given = as_tensor(self.importance(group), "importance(group)")
             scores = given.detach().to("cpu", torch.float64).numpy()
             if scores.shape != (group.size,):
                 raise ValueError(

@@ -57,11 +57,17 @@ def listen(modules: Iterable[nn.Module], asked: Asked) -> None:
             state[_torch.CHILD_TABLE] = table
 
 
-def trainable(modules: Iterable[nn.Module]) -> frozenset[nn.Module]:
-    """All but torch's batch norms, which may need a larger batch or the other ranks."""
+def trainable(modules: Iterable[nn.Module], asked: Asked) -> frozenset[nn.Module]:
+    """All but torch's batch norms, which may need the other ranks, or a larger batch.
+
+    A batch norm whose mode the model's own code asks for trains too.
+    """
     return frozenset(
         module
         for module in modules
-        if not isinstance(module, nn.SyncBatchNorm)
-        and not (type(module).__module__.startswith(_LAYERS) and hasattr(module, "running_mean"))
+        if not isinstance(module, nn.SyncBatchNorm) and (module in asked or not _is_norm(module))
     )
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return type(module).__module__.startswith(_LAYERS) and hasattr(module, "running_mean")

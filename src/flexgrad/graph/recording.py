@@ -31,7 +31,7 @@ def record_model(paths: dict[nn.Module, str], example: Any, held: list[Attribute
     if not record.runs:
         record = Record(paths, _slots(paths))
         Tracer(record, Run(frozenset(), hollow=False)).trace(example, held, asked)
-    training = modes.trainable(paths) if asked else frozenset()
+    training = modes.trainable(paths, asked) if asked else frozenset()
     for seed in range(_SEEDS):
         tracer = _record_training(record, example, held, asked, training, seed)
         if tracer is None or not tracer.by_chance:

@@ -6,7 +6,6 @@ import copy
 import random
 import sys
 import warnings
-from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
@@ -17,8 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-
-_CONTAINERS = {dict, OrderedDict, list, set}
+from .belongings import Belongings
 
 
 def copy_example(example: Any) -> Any:
@@ -56,10 +54,14 @@ def tensors_in(thing: Any, caches: bool = False) -> list[Tensor]:
 @contextmanager
 def sandbox(
     modules: Collection[nn.Module], training: Collection[nn.Module], seed: int
-) -> Iterator[None]:
-    """Only `training` are in training mode. All of the modules' state is put back on leaving."""
+) -> Iterator[list[Tensor]]:
+    """Only `training` are in training mode. The modules' state is put back on leaving.
+
+    It yields the tensors that it does not shield from writes, for `Writes` to watch.
+    """
     with ExitStack() as stack:
-        devices = {t.device for t in parameters_of(modules) if not (t.is_cpu or t.is_meta)}
+        parameters = _parameters_of(modules)
+        devices = {t.device for t in parameters if not (t.is_cpu or t.is_meta)}
         kind = next((device.type for device in devices), "cuda")
         stack.enter_context(torch.random.fork_rng(list(devices), device_type=kind))
         stack.callback(random.setstate, random.getstate())
@@ -72,18 +74,19 @@ def sandbox(
         if training:  # Training without gradients upsets some code, such as checkpointing.
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
-        empties: list[Any] = []
-        stack.callback(_restore, modules, [vars(module).copy() for module in modules], empties)
+        belongings = Belongings(modules)
+        stack.callback(belongings.restore)
+        stack.callback(_restore, modules, [vars(module).copy() for module in modules])
         clones: dict[int, Tensor] = {}
         for module in modules:
             if isinstance(module, torch.jit.ScriptModule):  # It keeps these outside its dict.
                 buffers = dict(_torch.buffer_table(module).items())
                 stack.callback(_restore_scripted, module, buffers, module.training)
-            _isolate(module, empties, clones)
+            _isolate(module, clones)
             # `train()` is not called, since some layers merge weights there.
             if module.training != (mode := module in training):
                 module.training = mode
-        yield
+        yield parameters + belongings.tensors
 
 
 def python_random_state() -> Any:
@@ -92,21 +95,13 @@ def python_random_state() -> Any:
     return random.getstate(), np.asarray(words).tobytes(), rest
 
 
-def parameters_of(modules: Collection[nn.Module]) -> list[Tensor]:
+def _parameters_of(modules: Collection[nn.Module]) -> list[Tensor]:
     """Their own parameters, without the cost of walking and naming the tree."""
     return [p for m in modules for p in _torch.parameter_table(m).values() if p is not None]
 
 
-def _isolate(module: nn.Module, empties: list[Any], clones: dict[int, Tensor]) -> None:
+def _isolate(module: nn.Module, clones: dict[int, Tensor]) -> None:
     state = vars(module)
-    # Among these are its tables of hooks, which some models add to when they first run. Most are
-    # empty, and clearing those afterwards is much cheaper than copying them.
-    for name, held in state.items():
-        if type(held) in _CONTAINERS:
-            if held:
-                state[name] = held.copy()
-            else:
-                empties.append(held)
     buffers = _torch.buffer_table(module)
     for name, buffer in buffers.items():
         if buffer is not None:
@@ -115,11 +110,7 @@ def _isolate(module: nn.Module, empties: list[Any], clones: dict[int, Tensor]) -
         state["max_norm"] = float("inf")  # A look-up would rescale the weight's rows.
 
 
-def _restore(
-    modules: Collection[nn.Module], states: list[dict[str, Any]], empties: list[Any]
-) -> None:
-    for container in filter(None, empties):
-        container.clear()
+def _restore(modules: Collection[nn.Module], states: list[dict[str, Any]]) -> None:
     for module, state in zip(modules, states, strict=True):
         vars(module).clear()
         vars(module).update(state)

@@ -44,7 +44,9 @@ class Tracer(Watcher):
     def trace(self, example: Any, held: list[Attribute], asked: modes.Asked) -> None:
         """Add the run to the record, and to `asked` the modules whose mode may steer it."""
         args, kwargs = copy_example(example)
-        with sandbox(self.record.paths, self.run.training, self.run.seed), ExitStack() as stack:
+        with ExitStack() as stack:
+            run = self.run
+            exposed = stack.enter_context(sandbox(self.record.paths, run.training, run.seed))
             modes.listen(self.record.paths, asked)
             for slot in self.record.slots:
                 tensor = slot.tensor
@@ -57,7 +59,7 @@ class Tracer(Watcher):
             stack.enter_context(attributes.tracked(held, self.ledger))
             self.ledger.where = self._where()
             start = python_random_state()
-            with self.watching():
+            with self.watching(exposed):
                 output = self.model(*args, **kwargs)
                 self.record.named.update(attributes.named_sizes(held))
             self.by_chance |= python_random_state() != start

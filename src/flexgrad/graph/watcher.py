@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -22,7 +23,8 @@ from .writes import Writes
 _METADATA = names("""dtype device layout ndim dim ndimension stride storage_offset element_size
     get_device grad grad_fn is_contiguous is_floating_point is_complex is_cuda is_cpu is_meta is_mps
     is_xpu is_leaf is_nested is_sparse is_quantized is_mkldnn is_inference names hash repr format
-    register_hook retain_grad version set_grad_enabled""")
+    version set_grad_enabled""")
+_FOR_BACKWARD = names("register_hook retain_grad")
 _SIZES = names("shape size numel nelement len")
 # Through these, a tensor's values choose the shapes that follow.
 _BRANCHES = names("nonzero argwhere unique unique_consecutive masked_select bincount")
@@ -66,14 +68,17 @@ class Watcher(TorchFunctionMode):
         self.by_chance = False  # whether random numbers have steered it
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        with self._writes.undone(self.record.paths), self._behind, self:
+    def watching(self, exposed: list[Tensor]) -> Iterator[None]:
+        with self._writes.undone(exposed), self._behind, self:
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = op_name(func)
         if name in _METADATA:
             return func(*args, **(kwargs or {}))
+        if name in _FOR_BACKWARD:  # No backward follows, and without gradients these would raise.
+            stand_in = self._behind.unwatched(torch.empty, (0,), {"requires_grad": True})
+            return func(stand_in, *args[1:], **(kwargs or {}))
         return self._behind.unwatched(self.call, (name, func, args, kwargs or {}), {})
 
     def _hidden(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -201,8 +206,8 @@ def rerun(
 
 def _rerun(model: nn.Module, example: Any, checker: _Checker) -> list[Tensor]:
     args, kwargs = copy_example(example)
-    with sandbox(checker.record.paths, checker.run.training, checker.run.seed):
-        with checker.watching():
+    with sandbox(checker.record.paths, checker.run.training, checker.run.seed) as exposed:
+        with checker.watching(exposed):
             output = model(*args, **kwargs)
         outputs = tensors_in(output)
     if step := next(checker.expected, None):

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..tensor import FlexTensor
-from .sandbox import parameters_of
 
 _WRITES = re.compile(r"[^_]_($|\.)|^__(set|setitem|i(?!n)\w+)__$")
 
@@ -34,9 +33,8 @@ class Writes:
         self._saved: list[tuple[Tensor, Tensor, Tensor]] = []
 
     @contextmanager
-    def undone(self, modules: Collection[nn.Module]) -> Iterator[None]:
-        held = [t for module in modules for t in vars(module).values() if type(t) is Tensor]
-        for tensor in parameters_of(modules) + held:
+    def undone(self, tensors: Iterable[Tensor]) -> Iterator[None]:
+        for tensor in tensors:
             if memory := _memory(tensor):
                 stored = tensor.raw if isinstance(tensor, FlexTensor) else tensor
                 self._holders.setdefault(memory, []).append(stored)

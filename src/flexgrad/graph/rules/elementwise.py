@@ -20,8 +20,9 @@ def _values(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Value]:
     special_erf special_ndtr dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout
     feature_alpha_dropout floordiv floor_divide mod and or xor invert lshift rshift absolute clip
     greater greater_equal less less_equal not_equal isfinite isclose arctan arctan2 arcsin arccos
-    bits masked_fill copy fill zero bernoulli uniform normal polar complex real imag rsub conj
-    exponential fake_quantize_per_tensor_affine""")
+    bits masked_fill copy fill zero bernoulli uniform polar complex real imag rsub conj
+    exponential poisson random cauchy geometric log_normal standard_gamma
+    fake_quantize_per_tensor_affine""")
 def pointwise(op: Op, *args: Any, **kwargs: Any) -> tuple[Dim, ...]:
     return op.broadcast(*(value.dims for value in _values(args, kwargs)))
 
@@ -68,7 +69,7 @@ def same(op: Op, input: Value, *_: Any, **__: Any) -> Value:
     return input
 
 
-@on("zeros_like ones_like empty_like full_like rand_like randn_like")
+@on("zeros_like ones_like empty_like full_like rand_like randn_like randint_like")
 def like(op: Op, input: Value, *_: Any, **__: Any) -> tuple[Dim, ...]:
     return input.dims
 
@@ -76,6 +77,18 @@ def like(op: Op, input: Value, *_: Any, **__: Any) -> tuple[Dim, ...]:
 @on("zeros ones empty rand randn", moves=True)
 def filled(op: Op, *sizes: Any, size: Any = None, **_: Any) -> tuple[Dim, ...]:
     return tuple(map(op.new, counted(spread(sizes, size), op.shapes[0])))
+
+
+@on("normal")
+def normal(op: Op, *args: Any, **kwargs: Any) -> tuple[Dim, ...]:
+    if _values(args, kwargs):
+        return pointwise(op, *args, **kwargs)
+    return filled(op, *args[2:], **kwargs)
+
+
+@on("randint")
+def randint(op: Op, *args: Any, **kwargs: Any) -> tuple[Dim, ...]:
+    return filled(op, *args[-1:], **kwargs)
 
 
 @on("full", moves=True)
@@ -86,6 +99,12 @@ def full(op: Op, size: Any, fill_value: Any, **_: Any) -> tuple[Dim, ...]:
 @on("new_zeros new_ones new_empty", moves=True)
 def new_filled(op: Op, input: Value, *sizes: Any, **kwargs: Any) -> tuple[Dim, ...]:
     return filled(op, *sizes, **kwargs)
+
+
+@on("new", moves=True)
+def new(op: Op, input: Value, *sizes: Any, **_: Any) -> tuple[Dim, ...] | None:
+    """Given data instead of sizes, it fails to predict the result's shape."""
+    return filled(op, *sizes) if all(isinstance(size, int) for size in spread(sizes)) else None
 
 
 @on("new_full", moves=True)

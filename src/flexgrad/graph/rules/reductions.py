@@ -71,6 +71,13 @@ def softmax(op: Op, input: Value, dim: Any = None, *_: Any, **__: Any) -> tuple[
     return input.dims
 
 
+@on("gumbel_softmax")
+def gumbel_softmax(
+    op: Op, logits: Value, tau: Any = 1, hard: bool = False, eps: float = 0, dim: int = -1
+) -> tuple[Dim, ...]:
+    return softmax(op, Value(pointwise(op, logits, tau)), dim)
+
+
 @on("normalize")
 def normalize(
     op: Op, input: Value, p: float = 2, dim: Any = 1, *_: Any, **__: Any
