@@ -77,6 +77,14 @@ def test_a_config_follows_while_all_layers_agree():
     assert config.intermediate_size == 31
 
 
+def test_a_count_of_something_else_is_no_width():
+    others = ["num_hidden_layers", "num_hidden_groups", "inner_group_num", "hidden_stride"]
+    others = dict.fromkeys([*others, "embed_dim_multiplier", "dim_model_base"], 32)
+    config = SimpleNamespace(**others, hidden_layers=[32], dim_per_block=32)
+    fg.trace(stack(config), X).prune(0.5)
+    assert vars(config) == others | {"hidden_layers": [16], "dim_per_block": 16}
+
+
 def test_a_frozen_config_is_a_constant():
     @dataclass(frozen=True)
     class Config:

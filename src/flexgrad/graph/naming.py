@@ -31,6 +31,11 @@ _WIDTH = re.compile(
     r"|(hidden|intermediate|embed|embedding|vocab|all_head|split|mlp|ffn|input|output|q|kv)_sizes?$"
     r"|^(d_model|d_ff|width|nx|nf)$"
 )
+# A name that ends so counts or scales something else, as `num_hidden_layers` does.
+_OTHER = re.compile(
+    r"(?<!_per)_(layers?|blocks?|stages?|levels?|groups?|group_num|ratios?|mults?|multipliers?"
+    r"|multiple_of|factors?|expansion|base|padding|strides?|index|indices|dropout|prob|rate)$"
+)
 
 
 class _Names:
@@ -51,6 +56,9 @@ class _Names:
         name = attribute.name
         # A config speaks for layers that have come to differ, too.
         for_all = attribute.owner is not attribute.module and attribute.index is None
+        is_list_of_widths = name == "hidden_layers" and attribute.index is not None
+        if _OTHER.search(name) and not (_REPEATS.search(name) or is_list_of_widths):
+            return []
         if _REPEATS.search(name) or _HEADS.search(name) or _HEAD_WIDTH.search(name):
             options = list(self._head_sizes(attribute))
             chosen = [dim for _, dim in options if dims.size(dim) == attribute.value]
