@@ -209,3 +209,49 @@ def test_recomputed_blocks_see_the_old_weight(first_reentrant, second_reentrant)
     assert not torch.equal(runs[1][0][0].weight.raw, before)
     runs[0][1].step()
     assert_same(*runs)
+
+
+class Recomputed(torch.autograd.Function):
+    """`block(x) * scale`, with a backward pass inside its backward, as in a reversible network."""
+
+    @staticmethod
+    def forward(ctx, x, scale, block):
+        ctx.block, ctx.x = block, x.detach().requires_grad_()
+        return block(x) * scale
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            out = ctx.block(ctx.x)
+        out.backward(grad)
+        return ctx.x.grad, (grad * out).sum(), None
+
+
+@pytest.mark.parametrize("ends_at_the_block", [False, True])
+def test_an_outer_pass_that_skips_the_blocks_input(ends_at_the_block):
+    x, scale = torch.randn(8, 70, requires_grad=True), torch.ones((), requires_grad=True)
+    runs = twins()
+    for model, optimizer in runs:
+        loss = Recomputed.apply(x, scale, model).square().sum()
+        if ends_at_the_block:
+            torch.autograd.grad(loss, scale)
+        else:
+            loss.backward(inputs=[scale])
+        if ends_at_the_block or optimizer is runs[0][1]:
+            optimizer.step()
+    assert_same(*runs)
+
+
+def test_a_failed_pass_does_not_write_to_weights_that_are_loaded_later():
+    _, (model, optimizer) = twins()
+    saved = copy.deepcopy(model.state_dict())
+    x = torch.randn(8, 70, requires_grad=True)
+    out = checkpoint(model, x, use_reentrant=True)
+    out.grad_fn.register_hook(lambda *grads: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        out.sum().backward()
+    model.load_state_dict(saved)
+    optimizer.zero_grad()
+    x.sum().backward()
+    optimizer.step()
+    torch.testing.assert_close(model.state_dict(), saved)

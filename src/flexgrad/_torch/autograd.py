@@ -34,7 +34,10 @@ def run_backward(tensor: Tensor, grad: Tensor, retain_graph: bool, create_graph:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call back when the running backward pass has ended, and any that it is nested in."""
+    """Call back when the running backward pass has ended, and any that it is nested in.
+
+    If an outer pass fails, or runs no further node, the call comes in a later pass or never.
+    """
     queue = partial(torch.autograd.Variable._execution_engine.queue_callback, callback)
     outermost, frame = None, sys._getframe().f_back
     while frame is not None:
@@ -48,10 +51,11 @@ def after_backward(callback: Callable[[], None]) -> None:
         return queue()
 
     def queue_once(grads: Any) -> None:
-        handle.remove()
+        for handle in handles:
+            handle.remove()
         queue()
 
-    handle = later[0].register_prehook(queue_once)
+    handles = [node.register_prehook(queue_once) for node in dict.fromkeys(later)]
 
 
 def will_accumulate(accumulator: Any) -> bool:

@@ -66,6 +66,7 @@ class Bop(NoticesGradScaler, Optimizer):
     ) -> None:
         self._in_backward = False  # until every group has been accepted
         self._updated: set[int] = set()
+        self._unstored: dict[int, tuple[Packed, Packed]] = {}  # flips that wait for a pass to end
         defaults = {"lr": lr, "threshold": threshold, "state_dtype": state_dtype}
         super().__init__(listed("Bop", params), defaults)
         self._in_backward = in_backward
@@ -99,6 +100,8 @@ class Bop(NoticesGradScaler, Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        for key in list(self._unstored):  # left by a pass that never reported its end
+            self._store_flips(key)
         for index, (parameter, group) in enumerate(members(self)):
             if (grad := parameter.grad) is not None:
                 self._update(index, parameter, group, (grad,))
@@ -107,6 +110,7 @@ class Bop(NoticesGradScaler, Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._updated.clear()
+        self._unstored.clear()  # After a failed pass, they would undo a later load or edit.
         super().zero_grad(set_to_none)
 
     def _update_in_backward(self, parameter: Packed, *gradient: Any) -> None:
@@ -160,9 +164,14 @@ class Bop(NoticesGradScaler, Optimizer):
             state["step"] += 1
         if in_backward:
             # A checkpointed block that is recomputed later in the pass must see the old weight.
-            _torch.after_backward(partial(_store, part, whole))
+            self._unstored[id(parameter)] = part, whole
+            _torch.after_backward(partial(self._store_flips, id(parameter)))
         elif whole is not part:
             _store(part, whole)
+
+    def _store_flips(self, key: int) -> None:
+        if key in self._unstored:
+            _store(*self._unstored.pop(key))
 
     def meet_grad_scaler(self) -> None:
         if self._in_backward:
@@ -197,4 +206,5 @@ class Bop(NoticesGradScaler, Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._unstored = {}
         self._hook(self.param_groups)
