@@ -54,6 +54,16 @@ def test_state_counts_once_however_often_its_optimizer_is_given():
     assert fg.summary(layer, [sgd, other, sgd]).total.state == 256
 
 
+def test_the_ages_of_young_entries_count_and_optimizers_come_as_for_an_edit():
+    layer = nn.Linear(8, 4, bias=False)
+    optimizers = {"adam": torch.optim.Adam(layer.parameters())}
+    layer(torch.ones(8)).sum().backward()
+    optimizers["adam"].step()
+    fg.grow(layer, 2, optimizer=optimizers)
+    # Two moments, a step count, and an int16 age for each row.
+    assert fg.summary(layer, optimizers).total.state == 2 * 6 * 8 * 4 + 4 + 6 * 2
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match="`model`"):
         fg.summary([])

@@ -1,6 +1,6 @@
 """What a model and its optimizers really hold, in bytes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 
 from ._torch import local, tree_leaves
 from .optim import Latent
+from .resize.ages import Ages
+from .resize.arguments import flattened
 from .tensor import FlexTensor
 
 
@@ -50,6 +52,8 @@ class Summary:
 
 
 def _real_bytes(value: Any) -> int:
+    if isinstance(value, Ages):
+        return sum(map(_real_bytes, tree_leaves([value.labels, value.scalars])))
     if not isinstance(value, Tensor):
         return 0
     value = local(value)
@@ -66,7 +70,10 @@ def _state_of(optimizer: Optimizer, parameter: Tensor) -> Iterator[Any]:
         yield from _state_of(optimizer.optimizer, state["shadow"])
 
 
-def summary(model: nn.Module, optimizer: Optimizer | Iterable[Optimizer] | None = None) -> Summary:
+def summary(
+    model: nn.Module,
+    optimizer: Optimizer | Iterable[Optimizer] | Mapping[Any, Optimizer] | None = None,
+) -> Summary:
     """Count the bytes that each layer holds now, in storage, gradients and optimizer state.
 
     A shared tensor counts once, for its first layer, and so does a repeated optimizer. Gradients
@@ -74,10 +81,7 @@ def summary(model: nn.Module, optimizer: Optimizer | Iterable[Optimizer] | None 
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be an nn.Module, not {type(model).__name__}.")
-    given = optimizer if isinstance(optimizer, Iterable) else [optimizer]
-    optimizers: list[Any] = [entry for entry in given if entry is not None]
-    if not all(isinstance(entry, Optimizer) for entry in optimizers):
-        raise TypeError(f"`optimizer` must be an optimizer or a list of them, not {optimizer!r}.")
+    optimizers = flattened(optimizer, "optimizer", (Optimizer,), "one optimizer or several")
     # Wrappers, such as Lightning's and Accelerate's, share the state of the optimizer inside.
     optimizers = list({id(entry.state): entry for entry in optimizers}.values())
     rows: list[Row] = []
