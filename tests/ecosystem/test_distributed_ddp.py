@@ -82,12 +82,30 @@ def test_collectives_move_storage_or_raise():
     signs = fg.sign(torch.full((3, 40), dist.get_rank() - 0.5))
     dist.group.WORLD.broadcast([signs[1]]).wait()  # as `dist.broadcast` does on torch 2.11
     assert signs.sum(1).tolist() == ([40, -40, 40] if dist.get_rank() else [-40] * 3)
+    dist.broadcast(signs, 1, async_op=True).wait()
+    assert signs.sum(1).tolist() == [40, -40, 40]
     with pytest.raises(RuntimeError, match="`allreduce` cannot write to a Bits"):
         dist.all_reduce(ours["mask"])
     with pytest.raises(RuntimeError, match="cannot be gathered or scattered"):
         dist.all_gather([ours["mask"], ours["mask"].clone()], torch.zeros(70))
     with pytest.raises(RuntimeError, match="cannot be gathered or scattered"):
         dist.scatter(torch.zeros(70), [ours["mask"]] * 2, src=dist.get_rank())
+
+
+@on_two_ranks
+def test_zero_redundancy_shards_the_state_of_bop():
+    from torch.distributed.optim import ZeroRedundancyOptimizer as Zero
+
+    model, alone = network(), network()
+    packed, floats = fg.partition(model)
+    optimizers = [
+        Zero(packed, fg.optim.Bop, lr=0.1, threshold=1e-4),
+        Zero(floats, torch.optim.Adam, lr=0.01),
+    ]
+    train(DDP(model), optimizers, range(4), shared=True)
+    train(alone, optimizers_for(alone, "bop"), range(4), shared=False)
+    assert 0 < len(optimizers[0].optim.state) < len(packed)
+    assert_same(model, alone)
 
 
 @on_two_ranks

@@ -61,12 +61,9 @@ def _refuse_in_list(tensor: FlexTensor) -> Any:
 def _broadcast(tensor: FlexTensor, *args: Any, async_op: bool = False, **kwargs: Any) -> Any:
     if _torch.checkpoint_is_broadcasting():
         return dist.broadcast(_as_floats(tensor), *args, **kwargs)
-    if async_op:
-        raise ValueError(
-            f"`async_op` needs a plain tensor. Pass the {tensor._describe()}'s `.raw`."
-        )
-    _exchange_storage(tensor, lambda data: dist.broadcast(data, *args, **kwargs))
-    return None
+    kwargs["async_op"] = True
+    work = _exchange_storage(tensor, lambda data: dist.broadcast(data, *args, **kwargs))
+    return work if async_op else None
 
 
 @rule(torch.ops.c10d.broadcast_.default, on=FlexTensor, pass_op=True)
@@ -78,13 +75,9 @@ def _broadcast_op(
         return NotImplemented
     if _torch.checkpoint_is_broadcasting():
         return tensors, op([_as_floats(tensors[0])], group, source, index, *options)[1]
-
-    def send(data: Tensor) -> Any:
-        _, work = op([data], group, source, index, True, *options[1:])
-        work.wait()
-        return work
-
-    return tensors, _exchange_storage(tensors[0], send)
+    return tensors, _exchange_storage(
+        tensors[0], lambda data: op([data], group, source, index, True, *options[1:])[1]
+    )
 
 
 def _as_floats(tensor: FlexTensor) -> Tensor:
@@ -92,13 +85,14 @@ def _as_floats(tensor: FlexTensor) -> Tensor:
     return unpack_for("broadcast", tensor).contiguous()
 
 
-def _exchange_storage(tensor: FlexTensor, exchange: Callable[[Tensor], Any]) -> Any:
-    """Let `exchange` overwrite the bytes of each stored tensor, and return its last result."""
+def _exchange_storage(tensor: FlexTensor, start: Callable[[Tensor], Any]) -> Any:
+    """Let a collective overwrite the bytes of each stored tensor. Returns the finished work."""
     with torch.no_grad():
         received: Any = tensor.detach().clone()
         for stored in received._storage():
             data = as_bytes(stored)
-            result = exchange(data)
+            if (work := start(data)) is not None:  # A rank outside the group gets none.
+                work.wait()
             stored.copy_(from_bytes(data, stored))
         tensor.copy_(received)
-    return result
+    return work
