@@ -414,3 +414,10 @@ def test_flattened_images_may_change_their_size():
         lambda n: (floats(2, 3, n, 24 // n), signs(5, 72)),
         sizes=(4, 6, 8),
     )
+
+
+def test_a_strict_export_saves_and_loads(tmp_path):
+    model = nn.Sequential(fg.nn.BinaryLinear(20, 40), fg.nn.Sign(), fg.nn.BinaryLinear(40, 3))
+    example, x = torch.randn(2, 4, 20)
+    torch.export.save(torch.export.export(model, (example,), strict=True), tmp_path / "model.pt2")
+    assert_close(torch.export.load(tmp_path / "model.pt2").module()(x), model(x))
