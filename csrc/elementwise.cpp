@@ -22,11 +22,13 @@ void for_each_group(int64_t rows, int64_t length, int threads, Body body) {
 }
 
 void split_rows(uint32_t* out, const uint32_t* joined, int64_t rows, int64_t length) {
-  for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t at = 0; at < length; at += 32) {
-      const uint64_t start = row * length + at;
-      *out++ =
-          load<uint64_t>(joined + start / 32) >> start % 32 & low_bits(lesser(32, length - at));
+  const int64_t words = ceil_div(length, 32);
+  for (int64_t word = 0; word < words; ++word) {
+    const uint32_t used = low_bits(lesser(32, length - 32 * word));
+    uint64_t start = 32 * word;
+#pragma GCC unroll 4
+    for (int64_t row = 0; row < rows; ++row, start += length) {
+      out[row * words + word] = load<uint64_t>(joined + start / 32) >> start % 32 & used;
     }
   }
 }

@@ -31,6 +31,17 @@ struct CountToProduct {
   bool as_float;
 };
 
+// The products of some rows with up to kWordColumns columns, by counting whole words.
+constexpr int kWordColumns = 32;
+struct WordProduct {
+  int32_t* out;
+  const uint32_t *rows, *panel;               // rows[count][words] and panel[words][kWordColumns]
+  int64_t out_stride, count, words, columns;  // Words come in pairs.
+  const int32_t *row_terms, *column_terms;
+  CountToProduct rule;
+  const void* const* to_cache;  // Null, or two addresses a row to fetch on the way.
+};
+
 // Float products take kLanes rows of floats at once, and kPassBits of their columns in a pass.
 constexpr int kLanes = 16;
 constexpr int kPassBits = 32;
@@ -67,8 +78,6 @@ struct BopRow {
 constexpr uint32_t kCounterStep = 0x9e3779b9;
 
 struct Microkernels {
-  const char* name;
-
   void (*pack_bools)(uint32_t* out, const uint8_t* x, int64_t count);
   // These two arrays are indexed by item size / 2.
   void (*pack_signs[3])(uint32_t* out, uint32_t* window, const uint8_t* x, int64_t count,
@@ -80,7 +89,11 @@ struct Microkernels {
 
   // Counts the bits in which `row` differs from each of `others`.
   void (*distances)(int32_t* out, const uint8_t* row, BitMatrix others, int64_t length);
-  // The same between many rows, by table look-ups. panel_columns is 0 where there are none.
+  // The same between many rows. Null where no instruction counts the bits of a word.
+  void (*pack_word_rows)(uint32_t* to, BitMatrix rows, int64_t bits);
+  void (*pack_word_panel)(uint32_t* panel, BitMatrix columns, int64_t bits);
+  void (*multiply_words)(const WordProduct& product);
+  // Or by table look-ups. panel_columns is 0 where there are none.
   int panel_columns;
   void (*pack_pair)(uint16_t* selectors, const uint8_t* even, const uint8_t* odd, int64_t bits);
   void (*pack_panel)(uint8_t* panel, BitMatrix columns, int64_t bits);
@@ -105,7 +118,7 @@ struct Microkernels {
   void (*bop[3])(const BopRow& row);
 };
 
-extern const Microkernels kAvx512, kAvx2, kNeon, kPortable;
+extern const Microkernels kAvx512, kAvx512Bw, kAvx2, kNeon, kPortable;
 
 const Microkernels& current_microkernels();
 

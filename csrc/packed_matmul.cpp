@@ -1,6 +1,7 @@
 // Products of packed rows, all from the number of bits in which two rows differ.
+#include "packed_matmul.h"
+
 #include "parallel.h"
-#include "tensor.h"
 
 namespace flexgrad {
 namespace {
@@ -25,9 +26,12 @@ class PackedProduct {
         row_terms_(b_signs ? std::vector<int32_t>(a.rows, a_signs ? length : 0) : popcounts(a)),
         column_terms_(a_signs ? std::vector<int32_t>(b.rows) : popcounts(b)) {}
 
-  void run(int threads) const {
+  void run(int threads, const CacheLines& to_cache) const {
     // A panel repays its packing only over several rows, and wastes the columns it lacks.
-    if (micro_.panel_columns && a_.rows >= 5 && b_.rows >= 5) {
+    const bool many = a_.rows >= 5 && b_.rows >= 5;
+    if (many && micro_.multiply_words) {
+      by_words(threads, to_cache);
+    } else if (many && micro_.panel_columns) {
       by_panels(threads);
     } else {
       row_by_row(threads);
@@ -60,6 +64,31 @@ class PackedProduct {
         micro_.write_products(out_ + row * b_.rows + left, kNoCounts, columns.rows, row_terms_[row],
                               terms, rule_);
       }
+    });
+  }
+
+  void by_words(int threads, const CacheLines& to_cache) const {
+    // The rows of a task stay in the L2 cache.
+    constexpr int64_t kMostWords = 1 << 16;
+    const int64_t words = 2 * ceil_div(length_, 64), across = ceil_div(b_.rows, kWordColumns);
+    const int64_t height = block_size(a_.rows, 4, std::max<int64_t>(kMostWords / (words + 8), 64),
+                                      ceil_div(threads, across));
+    share_tasks(ceil_div(a_.rows, height) * across, threads, [&](Tasks& tasks) {
+      const Scratch<uint32_t> rows(height * words), panel(words * kWordColumns);
+      int32_t terms[kWordColumns] = {};
+      int64_t packed_top = -1;
+      tasks.for_each([&](int64_t task) {
+        const int64_t top = task / across * height, left = task % across * kWordColumns;
+        const BitMatrix a = slice(a_, top, height), b = slice(b_, left, kWordColumns);
+        if (top != packed_top) micro_.pack_word_rows(rows, a, length_);
+        packed_top = top;
+        micro_.pack_word_panel(panel, b, length_);
+        std::copy_n(&column_terms_[left], b.rows, terms);
+        const int64_t line = lesser(2 * height * task, int64_t(to_cache.size()) - 2 * a.rows);
+        micro_.multiply_words({out_ + top * b_.rows + left, rows, panel, b_.rows, a.rows, words,
+                               b.rows, &row_terms_[top], terms, rule_,
+                               line < 0 ? nullptr : &to_cache[line]});
+      });
     });
   }
 
@@ -138,6 +167,12 @@ class PackedProduct {
 };
 
 }  // namespace
+
+void multiply_packed(float* out, BitMatrix a, BitMatrix b, int64_t length, int a_off, int b_off,
+                     const CacheLines& to_cache) {
+  PackedProduct(reinterpret_cast<int32_t*>(out), a, b, length, a_off, b_off, true).run(1, to_cache);
+}
+
 }  // namespace flexgrad
 
 using namespace flexgrad;
@@ -151,7 +186,7 @@ int fg_packed_matmul(FgTensor out_, FgTensor a_, FgTensor b_, int64_t length, in
     for_each_matrix(out.count(), cycles, threads, [&](int64_t i, int its_threads) {
       PackedProduct(out.at<int32_t>(i), bit_matrix(a, i), bit_matrix(b, i), length, a_off, b_off,
                     as_float)
-          .run(its_threads);
+          .run(its_threads, {});
     });
   });
 }

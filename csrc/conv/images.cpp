@@ -12,10 +12,10 @@ class BitWriter {
   }
 
   // A null row gives clear bits.
-  void append(const uint8_t* row, Span bits) {
-    for (int64_t done = 0; done < bits.count; done += 32) {
-      const int64_t count = lesser(32, bits.count - done);
-      if (row) pending_ |= load_bits(row, bits.first + done, count) << held_;
+  void append(const uint8_t* row, int64_t first, int64_t bits) {
+    for (int64_t done = 0; done < bits; done += 32) {
+      const int64_t count = lesser(32, bits - done);
+      if (row) pending_ |= load_bits(row, first + done, count) << held_;
       held_ += count;
       if (held_ >= 32) *words_++ = pending_, pending_ >>= 32, held_ -= 32;
     }
@@ -33,10 +33,10 @@ class WordWriter {
  public:
   explicit WordWriter(uint32_t* words) : words_(words) {}
 
-  void append(const uint8_t* row, Span bits) {
-    const int64_t count = Words ? Words : bits.count / 32;
+  void append(const uint8_t* row, int64_t first, int64_t bits) {
+    const int64_t count = Words ? Words : bits / 32;
     if (row) {
-      std::memcpy(words_, row + (bits.first >> 3), count * 4);
+      std::memcpy(words_, row + (first >> 3), count * 4);
     } else {
       std::memset(words_, 0, count * 4);
     }
@@ -46,6 +46,8 @@ class WordWriter {
  private:
   uint32_t* words_;
 };
+
+bool are_whole_words(Span bits) { return bits.first % 8 == 0 && bits.count % 32 == 0; }
 
 // Takes copies, which the compiler knows that no write to a patch can change.
 template <class Writer>
@@ -60,7 +62,8 @@ void write_each(uint32_t* patches, int64_t words, const BitImages images, const 
       for (int64_t j = 0; j < shape.x.taps; ++j) {
         const int64_t x = shape.x.input(pixel.x, j);
         const bool inside = row_inside && shape.x.inside(x);
-        writer.append(inside ? images.at(pixel.image, y, x) : nullptr, channels);
+        writer.append(inside ? images.at(pixel.image, y, x) : nullptr, channels.first,
+                      channels.count);
       }
     }
   }
@@ -68,26 +71,48 @@ void write_each(uint32_t* patches, int64_t words, const BitImages images, const 
 
 }  // namespace
 
-template <bool Writing>
-void FloatImages::copy(float* lines, int64_t stride, Span pixels, Span channels) const {
+template <class Body>
+void FloatImages::for_each_block(Span pixels, Span channels, Body body) const {
   if (channels_last_) {
-    float* own = data_ + pixels.first * channels_ + channels.first;
-    for (int64_t i = 0; i < pixels.count; ++i, own += channels_, lines += stride) {
-      std::memcpy(Writing ? own : lines, Writing ? lines : own, channels.count * sizeof(float));
-    }
-    return;
+    return body(data_ + pixels.first * channels_ + channels.first, 0, pixels.count);
   }
   int64_t image = pixels.first / area_, at = pixels.first % area_;
-  for (int64_t left = pixels.count; left > 0; ++image, at = 0) {
-    const int64_t count = lesser(left, area_ - at);
-    float* own = data_ + (image * channels_ + channels.first) * area_ + at;
-    if (Writing) {
-      transpose(own, area_, lines, stride, count, channels.count);
-    } else {
-      transpose(lines, stride, own, area_, channels.count, count);
-    }
-    lines += count * stride, left -= count;
+  for (int64_t done = 0; done < pixels.count; ++image, at = 0) {
+    const int64_t count = lesser(pixels.count - done, area_ - at);
+    body(data_ + (image * channels_ + channels.first) * area_ + at, done, count);
+    done += count;
   }
+}
+
+template <bool Writing>
+void FloatImages::copy(float* lines, int64_t stride, Span pixels, Span channels) const {
+  for_each_block(pixels, channels, [&](float* own, int64_t first, int64_t count) {
+    float* line = lines + first * stride;
+    if (channels_last_) {
+      for (int64_t i = 0; i < count; ++i, own += channels_, line += stride) {
+        std::memcpy(Writing ? own : line, Writing ? line : own, channels.count * sizeof(float));
+      }
+    } else if (Writing) {
+      transpose(own, area_, line, stride, count, channels.count);
+    } else {
+      transpose(line, stride, own, area_, channels.count, count);
+    }
+  });
+}
+
+void FloatImages::list_cache_lines(std::vector<const void*>& list, Span pixels,
+                                   Span channels) const {
+  list.clear();
+  for_each_block(pixels, channels, [&](const float* own, int64_t, int64_t count) {
+    const int64_t step = channels_last_ ? channels_ : area_;
+    int64_t runs = channels_last_ ? count : channels.count, run = count * channels.count / runs;
+    if (run == step) run *= runs, runs = 1;
+    const int64_t lines = ceil_div(run, 16), known = list.size();
+    list.resize(known + runs * lines);
+    for (int64_t i = 0; i < runs; ++i) {
+      for (int64_t j = 0; j < lines; ++j) list[known + i * lines + j] = own + i * step + 16 * j;
+    }
+  });
 }
 
 template void FloatImages::copy<false>(float*, int64_t, Span, Span) const;
@@ -95,20 +120,25 @@ template void FloatImages::copy<true>(float*, int64_t, Span, Span) const;
 
 void write_patches(uint32_t* patches, int64_t words, BitImages images, Geometry shape, Span pixels,
                    Span channels) {
-  const bool whole_words = channels.first % 8 == 0 && channels.count % 32 == 0;
-  const auto write = !whole_words           ? write_each<BitWriter>
-                     : channels.count == 32 ? write_each<WordWriter<1>>
-                     : channels.count == 64 ? write_each<WordWriter<2>>
-                                            : write_each<WordWriter<0>>;
+  const auto write = !are_whole_words(channels) ? write_each<BitWriter>
+                     : channels.count == 32     ? write_each<WordWriter<1>>
+                     : channels.count == 64     ? write_each<WordWriter<2>>
+                     : channels.count == 128    ? write_each<WordWriter<4>>
+                     : channels.count == 256    ? write_each<WordWriter<8>>
+                                                : write_each<WordWriter<0>>;
   write(patches, words, images, shape, pixels, channels);
 }
 
 void write_filter(uint32_t* filter, const BitImages& weight, const Geometry& shape, int64_t index,
                   Span channels) {
-  BitWriter writer(filter);
-  for (int64_t i = 0; i < shape.y.taps; ++i) {
-    for (int64_t j = 0; j < shape.x.taps; ++j) writer.append(weight.at(index, i, j), channels);
-  }
+  const auto write = [&](auto writer) {
+    for (int64_t i = 0; i < shape.y.taps; ++i) {
+      for (int64_t j = 0; j < shape.x.taps; ++j) {
+        writer.append(weight.at(index, i, j), channels.first, channels.count);
+      }
+    }
+  };
+  are_whole_words(channels) ? write(WordWriter<0>(filter)) : write(BitWriter(filter));
 }
 
 void write_selectors(uint32_t* selectors, const uint32_t* rows, int64_t words, int64_t columns) {

@@ -68,12 +68,19 @@ class FloatImages {
     copy<true>(lines, stride, pixels, channels);
   }
 
+  // An address in nearly every cache line of these floats.
+  void list_cache_lines(std::vector<const void*>& list, Span pixels, Span channels) const;
+
  private:
   explicit FloatImages(const Slices<4>& t)
       : data_(t.at<float>(0)),
         channels_(t.size(-3)),
         area_(t.size(-2) * t.size(-1)),
         channels_last_(t.stride(-3) <= t.item) {}
+
+  // Calls body(floats, first pixel within the span, count) for each part that is one matrix.
+  template <class Body>
+  void for_each_block(Span pixels, Span channels, Body body) const;
 
   template <bool Writing>
   void copy(float* lines, int64_t stride, Span pixels, Span channels) const;
@@ -116,10 +123,14 @@ struct Pixel {
     if (++y == shape.y.outputs) y = 0, ++image;
   }
 
+  bool meets_padding(const Geometry& shape) const {
+    return shape.y.meets_padding(y) || shape.x.meets_padding(x);
+  }
+
   // Calls body(tap) for each of this pixel's taps that lies in the padding.
   template <class Body>
   void for_each_padded_tap(const Geometry& shape, Body body) const {
-    if (!shape.y.meets_padding(y) && !shape.x.meets_padding(x)) return;
+    if (!meets_padding(shape)) return;
     for (int64_t i = 0; i < shape.y.taps; ++i) {
       const bool row_inside = shape.y.inside(shape.y.input(y, i));
       for (int64_t j = 0; j < shape.x.taps; ++j) {

@@ -3,7 +3,9 @@
 // A patch has clear bits in the padding. Signs read those as -1, so each padded tap's weights are
 // added back.
 #include <array>
+#include <optional>
 
+#include "../packed_matmul.h"
 #include "images.h"
 
 namespace flexgrad {
@@ -41,11 +43,13 @@ class PackedFilters {
     return set + off_ * (shape_.in_channels - set);
   }
 
-  void multiply(float* out, const uint32_t* patches, int64_t pixels, int off, Span filters) const {
-    check(fg_packed_matmul(matrix(out, pixels, filters.count).data(),
-                           matrix(patches, pixels, words_).data(),
-                           matrix(rows_ + filters.first * words_, filters.count, words_).data(),
-                           length_, off, off_, true, 1));
+  void multiply(float* out, const uint32_t* patches, int64_t pixels, int off, Span filters,
+                const CacheLines& to_cache) const {
+    const auto rows = [&](const uint32_t* words, int64_t count) {
+      return BitMatrix{reinterpret_cast<const uint8_t*>(words), count, 4 * words_};
+    };
+    multiply_packed(out, rows(patches, pixels), rows(rows_ + filters.first * words_, filters.count),
+                    length_, off, off_, to_cache);
   }
 
  private:
@@ -73,7 +77,8 @@ class FloatFilters {
     return std::accumulate(tap, tap + shape_.in_channels, 0.0);
   }
 
-  void multiply(float* out, const uint32_t* patches, int64_t pixels, int off, Span filters) const {
+  void multiply(float* out, const uint32_t* patches, int64_t pixels, int off, Span filters,
+                const CacheLines&) const {
     const Scratch<float> turned(filters.count * pixels);
     check(fg_float_matmul(matrix(turned, filters.count, pixels).data(),
                           matrix(rows_ + filters.first * length_, filters.count, length_).data(),
@@ -87,20 +92,74 @@ class FloatFilters {
   const int64_t length_;
 };
 
+// Sorts the outputs along an axis by the taps that they lose. Those that lose none are one kind.
+struct Kinds {
+  explicit Kinds(const Axis& axis) {
+    for (int64_t i = 0; i < axis.outputs; ++i) {
+      if (i == 0 || axis.meets_padding(i) || axis.meets_padding(i - 1)) examples.push_back(i);
+      of.push_back(examples.size() - 1);
+    }
+  }
+
+  std::vector<int64_t> of, examples;
+};
+
+// The weights that each kind of pixel has in the padding, summed for each filter.
+class PaddedWeights {
+ public:
+  template <class Filters>
+  PaddedWeights(const Filters& filters, const Geometry& shape, int threads)
+      : shape_(shape),
+        y_(shape.y),
+        x_(shape.x),
+        count_(shape.groups * shape.out_channels),
+        sums_(y_.examples.size() * x_.examples.size() * count_) {
+    const Scratch<float> taps(shape.taps() * count_);
+    const double cycles = shape.taps() * (20 + shape.in_channels / 32);
+    parallel_for(count_, cycles, threads, [&](int64_t filter) {
+      for (int64_t y = 0, tap = 0; y < shape.y.taps; ++y) {
+        for (int64_t x = 0; x < shape.x.taps; ++x) {
+          taps[tap++ * count_ + filter] = filters.tap_sum(filter, y, x);
+        }
+      }
+    });
+    float* sums = sums_.data();
+    for (int64_t y : y_.examples) {
+      for (int64_t x : x_.examples) {
+        Pixel(shape, y * shape.x.outputs + x).for_each_padded_tap(shape, [&](int64_t tap) {
+          std::transform(sums, sums + count_, taps + tap * count_, sums, std::plus<>());
+        });
+        sums += count_;
+      }
+    }
+  }
+
+  void add_to(float* rows, Span pixels, Span filters) const {
+    Pixel pixel(shape_, pixels.first);
+    for (int64_t i = 0; i < pixels.count; ++i, pixel.advance(shape_), rows += filters.count) {
+      if (!pixel.meets_padding(shape_)) continue;
+      const int64_t kind = y_.of[pixel.y] * x_.examples.size() + x_.of[pixel.x];
+      const float* sums = &sums_[kind * count_ + filters.first];
+      std::transform(rows, rows + filters.count, sums, rows, std::plus<>());
+    }
+  }
+
+ private:
+  const Geometry& shape_;
+  const Kinds y_, x_;
+  const int64_t count_;
+  std::vector<float> sums_;
+};
+
 template <class Filters>
 void convolve(const FloatImages& out, const BitImages& input, int off, const Filters& filters,
               const Geometry& shape, int threads) {
   const int64_t all_filters = shape.groups * shape.out_channels, pixels = shape.output_pixels();
   const int64_t words = ceil_div(shape.taps() * shape.in_channels, 32);
-  const bool corrects = off && (shape.y.is_padded() || shape.x.is_padded());
-  const Scratch<float> tap_sums(shape.taps() * all_filters);
-  parallel_for(all_filters, 20 * shape.taps() + words, threads, [&](int64_t filter) {
-    filters.prepare(filter);
-    for (int64_t tap = 0; corrects && tap < shape.taps(); ++tap) {
-      tap_sums[tap * all_filters + filter] =
-          filters.tap_sum(filter, tap / shape.x.taps, tap % shape.x.taps);
-    }
-  });
+  parallel_for(all_filters, 10 * shape.taps() + words, threads,
+               [&](int64_t filter) { filters.prepare(filter); });
+  std::optional<PaddedWeights> padded;
+  if (off && (shape.y.is_padded() || shape.x.is_padded())) padded.emplace(filters, shape, threads);
 
   // A float product's rounding follows its number of pixels, so threads split only the filters.
   const int64_t height = block_size(pixels, 4, Filters::kMostPixels, 1);
@@ -112,6 +171,7 @@ void convolve(const FloatImages& out, const BitImages& input, int off, const Fil
   share_tasks(tiles * across, threads, [&](Tasks& tasks) {
     const Scratch<uint32_t> patches(height * words);
     const Scratch<float> sums(height * width);
+    CacheLines targets;
     int64_t tile_in_patches = -1;
     tasks.for_each([&](int64_t task) {
       const int64_t tile = task / across, group = tile % shape.groups;
@@ -122,15 +182,9 @@ void convolve(const FloatImages& out, const BitImages& input, int off, const Fil
       const Span channels{group * shape.in_channels, shape.in_channels};
       if (tile != tile_in_patches) write_patches(patches, words, input, shape, rows, channels);
       tile_in_patches = tile;
-      filters.multiply(sums, patches, rows.count, off, columns);
-      Pixel pixel(shape, top);
-      for (int64_t i = 0; corrects && i < rows.count; ++i, pixel.advance(shape)) {
-        float* row = sums + i * columns.count;
-        pixel.for_each_padded_tap(shape, [&](int64_t tap) {
-          const float* missing = tap_sums + tap * all_filters + columns.first;
-          std::transform(row, row + columns.count, missing, row, std::plus<>());
-        });
-      }
+      out.list_cache_lines(targets, rows, columns);
+      filters.multiply(sums, patches, rows.count, off, columns, targets);
+      if (padded) padded->add_to(sums, rows, columns);
       out.write(sums, columns.count, rows, columns);
     });
   });

@@ -57,4 +57,4 @@ inline Longs sum_bytes(Bytes bytes) { return Longs(_mm256_sad_epu8(__m256i(bytes
 #include "../micro/assemble.h"
 #include "../micro/panels.h"
 
-constexpr flexgrad::Microkernels flexgrad::kAvx2 = with_panels(assemble("avx2"));
+constexpr flexgrad::Microkernels flexgrad::kAvx2 = with_panels(assemble());

@@ -1,57 +1,22 @@
-// Needs AVX-512 F, BW, DQ and VL, which every server since Skylake has.
-#include <immintrin.h>
-
-constexpr int kVectorBytes = 64;
-#include "../micro/vectors.h"
+// AVX-512 with VPOPCNTDQ and BITALG, as on Ice Lake, Zen 4 and later.
+#include "avx512.h"
 
 namespace flexgrad {
 namespace {
 
-inline Ints widen_bytes(const uint8_t* from) {
-  return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+inline Bytes popcounts(Bytes bytes) { return Bytes(_mm512_popcnt_epi8(__m512i(bytes))); }
+
+inline Uints popcounts(Uints words) { return Uints(_mm512_popcnt_epi32(__m512i(words))); }
+
+template <int Table>
+inline Uints ternary(Uints a, Uints b, Uints c) {
+  return Uints(_mm512_ternarylogic_epi32(__m512i(a), __m512i(b), __m512i(c), Table));
 }
-
-inline Ints widen_shorts(const uint8_t* from) {
-  return Ints(_mm512_cvtepi16_epi32(load<__m256i>(from)));
-}
-
-inline void store_as_bytes(uint8_t* to, Ints values) {
-  store(to, _mm512_cvtsepi32_epi8(__m512i(values)));
-}
-
-inline void store_as_shorts(uint8_t* to, Ints values) {
-  store(to, _mm512_cvtsepi32_epi16(__m512i(values)));
-}
-
-inline uint32_t top_bits(Ints values) { return _mm512_movepi32_mask(__m512i(values)); }
-
-inline Bytes load_table(const uint8_t* from) {
-  return Bytes(_mm512_broadcast_i32x4(load<__m128i>(from)));
-}
-
-inline Bytes look_up(Bytes table, Bytes indices) {
-  return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
-}
-
-inline Bytes zip_low(Bytes a, Bytes b) {
-  return Bytes(_mm512_unpacklo_epi8(__m512i(a), __m512i(b)));
-}
-
-inline Bytes zip_high(Bytes a, Bytes b) {
-  return Bytes(_mm512_unpackhi_epi8(__m512i(a), __m512i(b)));
-}
-
-inline Bytes popcounts(Bytes bytes) {
-  const Bytes table = load_table(kNibblePopcounts);
-  return look_up(table, bytes & 15) + look_up(table, Bytes(Shorts(bytes) >> 4) & 15);
-}
-
-inline Longs sum_bytes(Bytes bytes) { return Longs(_mm512_sad_epu8(__m512i(bytes), __m512i{})); }
 
 }  // namespace
 }  // namespace flexgrad
 
 #include "../micro/assemble.h"
-#include "../micro/panels.h"
+#include "../micro/words.h"
 
-constexpr flexgrad::Microkernels flexgrad::kAvx512 = with_panels(assemble("avx512"));
+constexpr flexgrad::Microkernels flexgrad::kAvx512 = with_words(with_squares(assemble()));

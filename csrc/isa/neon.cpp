@@ -45,4 +45,4 @@ inline Longs sum_bytes(Bytes bytes) {
 #include "../micro/assemble.h"
 #include "../micro/panels.h"
 
-constexpr flexgrad::Microkernels flexgrad::kNeon = with_panels(assemble("neon"));
+constexpr flexgrad::Microkernels flexgrad::kNeon = with_panels(assemble());

@@ -49,4 +49,4 @@ inline Longs sum_bytes(Bytes bytes) {
 
 #include "../micro/assemble.h"
 
-constexpr flexgrad::Microkernels flexgrad::kPortable = assemble("portable");
+constexpr flexgrad::Microkernels flexgrad::kPortable = assemble();

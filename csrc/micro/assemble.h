@@ -23,9 +23,8 @@
 namespace flexgrad {
 namespace {
 
-constexpr Microkernels assemble(const char* name) {
+constexpr Microkernels assemble() {
   Microkernels micro{};
-  micro.name = name;
   micro.pack_bools = pack_bools;
   micro.pack_signs[1] = pack_signs<2>;
   micro.pack_signs[2] = pack_signs<4>;

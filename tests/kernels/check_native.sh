@@ -11,18 +11,20 @@ rounds=${ROUNDS:-40}
 compiler=${CXX:-g++}
 sanitize="-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all"
 avx2="-mavx2 -mbmi -mbmi2 -mpopcnt"
-avx512="$avx2 -mavx512f -mavx512bw -mavx512dq -mavx512vl"
+avx512bw="$avx2 -mavx512f -mavx512bw -mavx512dq -mavx512vl"
+avx512="$avx512bw -mavx512vpopcntdq -mavx512bitalg"
 
 # build ARCHITECTURE FLAGS
 build() {
-    local cxx="$compiler -std=c++17 -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-strict-aliasing $2"
+    local cxx="$compiler -std=c++17 -Wall -Wextra -Wno-psabi -fopenmp-simd -ffp-contract=off -fno-strict-aliasing $2"
     local paths=(csrc/isa/neon.cpp)
     mkdir -p "$out"
     if [[ $1 == x86_64 ]]; then
-        paths=("$out/avx2.o" "$out/avx512.o")
+        paths=("$out"/{avx2,avx512bw,avx512}.o)
         $cxx $avx2 -c csrc/isa/avx2.cpp -o "${paths[0]}"
         # GCC 12 takes its own AVX-512 header's undefined vectors for mistakes.
-        $cxx $avx512 -Wno-uninitialized -c csrc/isa/avx512.cpp -o "${paths[1]}"
+        $cxx $avx512bw -Wno-uninitialized -c csrc/isa/avx512bw.cpp -o "${paths[1]}"
+        $cxx $avx512 -Wno-uninitialized -c csrc/isa/avx512.cpp -o "${paths[2]}"
     fi
     $cxx csrc/*.cpp csrc/conv/*.cpp csrc/isa/portable.cpp "${paths[@]}" tests/kernels/check_native.cpp -o "$out/check"
 }
@@ -38,7 +40,8 @@ for way in "$@"; do
         build "$(uname -m)" -O3
         "$out/check" "$rounds" "" ;;
     avx512)
-        avx512="$avx2 -include tests/kernels/emulate_avx512.h" build x86_64 "$sanitize -DFLEXGRAD_EMULATE_AVX512"
+        emulated="$avx2 -include tests/kernels/emulate_avx512.h"
+        avx512bw=$emulated avx512=$emulated build x86_64 "$sanitize -DFLEXGRAD_EMULATE_AVX512"
         "$out/check" "$rounds" avx512 ;;
     dispatch)
         build x86_64 -O3

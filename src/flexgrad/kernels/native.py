@@ -10,7 +10,7 @@ from itertools import count, takewhile
 
 from torch import Tensor
 
-PATHS = ("avx512", "avx2", "neon", "portable")
+PATHS = ("avx512", "avx512bw", "avx2", "neon", "portable")
 
 _library = ctypes.CDLL(str(resources.files(__package__) / "libflexgrad_kernels.so"))
 _library.fg_current_path.restype = _library.fg_supported_path.restype = ctypes.c_char_p

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import kernels
 from ..tensor import Packed
-from ..tensor.words import retype, word_count
+from ..tensor.words import retype
 
 
 def is_channels_last(x: Tensor) -> bool:
@@ -24,14 +24,12 @@ def channel_rows(x: Packed) -> Tensor:
     """The words of `x` packed along dim 1, which comes last."""
     if x._owner is not None or x.packed_dim < max(x.dim() - 1, 2) or not x.numel():
         return x._rows(1)
-    # Short rows transpose slowly, so all of a channel's rows go as one, with a little padding.
+    # Short rows transpose slowly, so all of a channel's rows go as one, padding included.
     batch, channels, *sizes, width = x.shape
-    unit = torch.uint8 if width <= 8 else torch.int16 if width <= 16 else torch.int32
-    words = x.raw if x.raw.dtype == torch.int32 else retype(x.raw, width, torch.int32)
-    words = words.view(unit)[..., : word_count(width, unit)].movedim(1, 0).reshape(channels, -1)
-    length = 8 * unit.itemsize * words.shape[-1]
-    rows = kernels.gather(words, length, (length, channels), (1, length), 0)
-    return rows.unflatten(0, (batch, *sizes, -1))[..., :width, :].contiguous()
+    words = retype(x.raw, width, torch.int32).reshape(batch, channels, -1)
+    area = 32 * words.shape[-1]
+    rows = kernels.gather(words, area, (batch, area, channels), (channels * area, 1, area), 0)
+    return rows.unflatten(1, (*sizes, -1))[..., :width, :].contiguous()
 
 
 class Repack(torch.autograd.Function):
