@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -125,16 +126,46 @@ def test_layers_may_be_dropped_at_random():
     assert model.b.in_features == 7
 
 
-def test_what_cannot_train_on_the_example_pins_what_it_handles():
+def test_what_cannot_train_on_the_example_is_traced_in_eval_mode_with_a_warning():
     def op(m, x, target=None):
         return x + F.mse_loss(x.sum(1), target) if m.training else x
 
     model = hidden_by(op)
-    graph = fg.trace(model, X)
-    with pytest.raises(ValueError, match=r"the model fails .* in training mode.*targets"):
-        graph.shrink(model.a, [0])
-    assert list(graph.prune(0.5).removed) == ["first.0"]
-    fg.trace(model, X, X[:, 0]).shrink(model.a, [0])
+    with pytest.warns(UserWarning, match=r"The model fails .* in training mode.*targets"):
+        graph = fg.trace(model, X)
+    graph.shrink(model.a, [0])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        fg.trace(model, X, X[:, 0]).shrink(model.a, [0])
+    assert model.train()(X, X[:, 0]).shape == (4, 3) and model.b.in_features == 10
+
+
+@pytest.mark.parametrize(
+    "watch",
+    [
+        lambda x: x.histc(5)[0],
+        lambda x: x.quantile(0.5),
+        lambda x: x.quantile(0.5, 1, True),
+        lambda x: x.nanquantile(torch.tensor([0.1, 0.9], dtype=x.dtype)).sum(),
+    ],
+)
+def test_the_statistics_of_training_pin_nothing(watch):
+    model = hidden_by(lambda m, x: x + watch(x.detach()) if m.training else x)
+    fg.trace(model, X).shrink(model.a, [0])
+    assert model.train()(X).shape == (4, 3) and model.b.in_features == 11
+
+
+def test_the_scales_of_fake_quantization_follow():
+    def op(m, x):
+        quantize = torch.fake_quantize_per_channel_affine
+        return quantize(x.float(), m.scale, m.zero, 1, -128, 127).double() if m.training else x
+
+    model = hidden_by(op)
+    model.register_buffer("scale", torch.arange(1, 13) / 64)
+    model.register_buffer("zero", torch.zeros(12, dtype=torch.int32))
+    original = copy.deepcopy(model.train())
+    fg.trace(model, X).shrink(model.a, [0, 5])
+    assert_close(model(X), masked(original, model)(X))
 
 
 def test_one_failure_hides_no_other_module():
@@ -144,9 +175,9 @@ def test_one_failure_hides_no_other_module():
 
     layers = [nn.Linear(5, 8), Net(needy), nn.Linear(8, 8), Flip(), nn.Linear(8, 8)]
     model = scrambled(nn.Sequential(*layers, nn.Linear(8, 2)))
-    report = fg.trace(model, X).prune(0.5)
-    assert "1 fails" in report.skipped["0"] and "`flip`" in report.skipped["2"]
-    assert list(report.removed) == ["4"]
+    with pytest.warns(UserWarning, match="1 fails"):
+        report = fg.trace(model, X).prune(0.5)
+    assert "`flip`" in report.skipped["2"] and list(report.removed) == ["0", "4"]
 
 
 def test_a_norm_of_ones_own_trains_on_one_row():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +16,7 @@ from .hollow import NeedsValues
 from .record import Record, Run, Slot
 from .sizes import Attribute
 from .tracer import Tracer
+from .warn import warn
 
 # The runs of a model whose training takes random turns, as LayerDrop does.
 _SEEDS = 8
@@ -50,7 +50,7 @@ def _record_training(
     training: frozenset[nn.Module],
     seed: int,
 ) -> Tracer | None:
-    """A module that cannot train on the example stays in eval mode, and pins what it handles."""
+    """A module that cannot train on the example stays in eval mode, with a warning."""
 
     def trace(hollow: bool) -> Tracer:
         tracer = Tracer(record, Run(training, hollow, seed))
@@ -65,16 +65,12 @@ def _record_training(
             return trace(hollow=False)
         except Exception as error:
             culprit = _culprit(error, suspects)
-            alike = {module for module in suspects if type(module) is type(culprit)}
-            for module in alike:
-                why = (
-                    f"{record.paths[culprit] or 'the model'} fails on the example in training mode "
-                    f"({type(error).__name__}: {error!s:.200}), so its code for training is "
-                    "unknown. Trace with all that training needs, such as targets"
-                )
-                for dim in _handled(record, module):
-                    dims.pin(dim, why)
-            training -= alike
+            warn(
+                f"{record.paths[culprit] or 'The model'} fails on the example in training mode "
+                f"({type(error).__name__}: {error!s:.200}), so edits follow only its code for "
+                "eval mode. To cover both, trace with all that training needs, such as targets."
+            )
+            training -= {module for module in suspects if type(module) is type(culprit)}
     return None
 
 
@@ -83,18 +79,6 @@ def _culprit(error: Exception, suspects: list[nn.Module]) -> nn.Module:
     by_id = {id(module): module for module in suspects}
     running = [id(f.f_locals.get("self")) for f, _ in traceback.walk_tb(error.__traceback__)]
     return next((by_id[key] for key in reversed(running) if key in by_id), suspects[-1])
-
-
-def _handled(record: Record, module: nn.Module) -> Iterator[dims.Dim]:
-    """The dims of a module's own tensors, and of what it and the layers that it calls exchange."""
-    yield from (dim for slot in record.slots if slot.module is module for dim in slot.dims)
-    layers = [module]
-    for layer in layers:
-        call = record.calls.get(layer)
-        if call:
-            yield from (dim for value in (*call.inputs, *call.outputs) for dim in value.dims)
-        if layer is module or not call:
-            layers += layer.children()
 
 
 def _tie_idle_vectors(slots: list[Slot]) -> None:

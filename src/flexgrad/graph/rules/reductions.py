@@ -44,6 +44,19 @@ def norm(
     return statistic(op, input, dim)
 
 
+@on("quantile nanquantile")
+def quantile(op: Op, input: Value, q: Any, dim: Any = None, *_: Any, **__: Any) -> Any:
+    if not (isinstance(q, Value) and q.ndim):
+        return statistic(op, input, dim)
+    return summary(op, input) if dim is None else None
+
+
+@on("histc")
+def summary(op: Op, input: Value, *_: Any, **__: Any) -> tuple[Dim, ...]:
+    op.mix(*input.dims)
+    return tuple(map(op.fixed, op.shapes[0]))
+
+
 @on("argmax argmin")
 def argmax(op: Op, input: Value, dim: Any = None, *_: Any, **__: Any) -> tuple[Dim, ...] | None:
     if dim is None:
@@ -110,6 +123,14 @@ def _channelwise(op: Op, channels: Dim, args: Sequence[Any], kwargs: dict[str, A
 def batch_norm(op: Op, input: Value, *args: Any, **kwargs: Any) -> tuple[Dim, ...]:
     _channelwise(op, input.dims[1], args, kwargs)
     op.mix(input.dims[0], *input.dims[2:])
+    return input.dims
+
+
+@on("fake_quantize_per_channel_affine")
+def fake_quantize(
+    op: Op, input: Value, scale: Value, zero_point: Value, axis: int, *_: Any, **__: Any
+) -> tuple[Dim, ...]:
+    _channelwise(op, input.dims[axis], (scale, zero_point), {})
     return input.dims
 
 
