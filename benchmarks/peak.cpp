@@ -1,5 +1,5 @@
 // Prints the most products per second that one core could give each matrix kernel: the rate of its
-// one look-up and one add, with no packing, table building or memory traffic around them.
+// innermost instructions, with no packing, table building or memory traffic around them.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -48,14 +48,31 @@ double terms_per_second(Term term) {
   return best;
 }
 
+double bit_products_per_second() {
+#ifdef __AVX512VPOPCNTDQ__
+  using Words = unsigned __attribute__((vector_size(WIDTH)));
+  __m512i operand = {}, ones[kSums] = {};
+  // Five instructions serve two vectors of bits.
+  return 2 * WIDTH * 8 * terms_per_second<Words>([operand, ones](int i) mutable {
+           OPAQUE(operand);
+           const __m512i before = ones[i];
+           ones[i] = _mm512_ternarylogic_epi32(before, operand, operand, 0x96);
+           return Words(_mm512_popcnt_epi32(
+               _mm512_ternarylogic_epi32(operand ^ before, before, ones[i], 0xd4)));
+         });
+#else
+  Bytes index = {};
+  // A byte of a look-up serves 4 bits of 2 rows.
+  return WIDTH * 8 * terms_per_second<Bytes>([index](int) mutable {
+           OPAQUE(index);
+           return Bytes(LOOK_UP(index, index));
+         });
+#endif
+}
+
 int main() {
   static volatile Floats table[kSums];
-  Bytes index = {};
-  double look_ups = terms_per_second<Bytes>([index](int) mutable {
-    OPAQUE(index);
-    return Bytes(LOOK_UP(index, index));
-  });
   double loads = terms_per_second<Floats>([](int i) -> Floats { return table[i]; });
-  // A byte of a look-up serves 4 bits of 2 rows, and a loaded float stands for up to 7 bits.
-  std::printf("%g %g\n", look_ups * WIDTH * 8, loads * (WIDTH / 4) * 7);
+  // A loaded float stands for up to 7 bits.
+  std::printf("%g %g\n", bit_products_per_second(), loads * (WIDTH / 4) * 7);
 }
