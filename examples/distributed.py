@@ -55,4 +55,9 @@ for step in range(args.steps + 1):
 if args.checkpoint:
     model_state, optimizer_state = get_state_dict(runner, optimizers)
     dcp.save({"model": model_state, "optim": optimizer_state}, checkpoint_id=args.checkpoint)
+
+# A gloo thread that frees a tensor while Python exits aborts the process. This handle keeps the
+# last collectives' tensors, so that the main thread frees them.
+finished = dist.barrier(async_op=True)
+finished.wait()
 dist.destroy_process_group()
