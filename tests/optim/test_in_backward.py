@@ -255,3 +255,19 @@ def test_a_failed_pass_does_not_write_to_weights_that_are_loaded_later():
     x.sum().backward()
     optimizer.step()
     torch.testing.assert_close(model.state_dict(), saved)
+
+
+@pytest.mark.parametrize("change", ["load", "reorder", "shrink"])
+def test_a_step_after_a_failed_pass_keeps_what_was_written_since(change):
+    _, (model, optimizer) = twins()
+    saved = copy.deepcopy(model[3].state_dict())
+    model[1].weight.register_hook(lambda grad: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model(torch.randn(8, 70)).square().sum().backward()
+    if change == "load":
+        model[3].load_state_dict(saved)
+    else:
+        fg.reindex(model[3], [*range(69, 0 if change == "shrink" else -1, -1)], optimizer=optimizer)
+    written = model[3].weight.tolist()
+    optimizer.step()
+    assert model[3].weight.tolist() == written

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,6 +45,19 @@ def _store(parameter: Packed, stepped: Packed) -> None:
         parameter.copy_(stepped)
 
 
+class _Flips(NamedTuple):
+    """A stepped copy of a weight, and the words that it was made from, at their version then."""
+
+    weight: Packed
+    stepped: Packed
+    words: Tensor
+    version: int
+
+    def are_outdated(self) -> bool:
+        words = self.weight._root().raw
+        return words is not self.words or _torch.version(words) != self.version
+
+
 class Bop(NoticesGradScaler, Optimizer):
     """Flip a bit once the running mean of its gradient has pushed against it for long enough.
 
@@ -66,7 +79,7 @@ class Bop(NoticesGradScaler, Optimizer):
     ) -> None:
         self._in_backward = False  # until every group has been accepted
         self._updated: set[int] = set()
-        self._unstored: dict[int, tuple[Packed, Packed]] = {}  # flips that wait for a pass to end
+        self._unstored: dict[int, _Flips] = {}  # flips that wait for a pass to end
         defaults = {"lr": lr, "threshold": threshold, "state_dtype": state_dtype}
         super().__init__(listed("Bop", params), defaults)
         self._in_backward = in_backward
@@ -100,8 +113,11 @@ class Bop(NoticesGradScaler, Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        for key in list(self._unstored):  # left by a pass that never reported its end
-            self._store_flips(key)
+        # These are left by a pass that never reported its end, and must not undo a load or an edit.
+        waiting = [flips for flips in self._unstored.values() if not flips.are_outdated()]
+        self._unstored.clear()
+        for flips in waiting:
+            _store(flips.weight, flips.stepped)
         for index, (parameter, group) in enumerate(members(self)):
             if (grad := parameter.grad) is not None:
                 self._update(index, parameter, group, (grad,))
@@ -110,7 +126,7 @@ class Bop(NoticesGradScaler, Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._updated.clear()
-        self._unstored.clear()  # After a failed pass, they would undo a later load or edit.
+        self._unstored.clear()
         super().zero_grad(set_to_none)
 
     def _update_in_backward(self, parameter: Packed, *gradient: Any) -> None:
@@ -164,14 +180,15 @@ class Bop(NoticesGradScaler, Optimizer):
             state["step"] += 1
         if in_backward:
             # A checkpointed block that is recomputed later in the pass must see the old weight.
-            self._unstored[id(parameter)] = part, whole
+            words = part._root().raw
+            self._unstored[id(parameter)] = _Flips(part, whole, words, _torch.version(words))
             _torch.after_backward(partial(self._store_flips, id(parameter)))
         elif whole is not part:
             _store(part, whole)
 
     def _store_flips(self, key: int) -> None:
-        if key in self._unstored:
-            _store(*self._unstored.pop(key))
+        if flips := self._unstored.pop(key, None):
+            _store(flips.weight, flips.stepped)
 
     def meet_grad_scaler(self) -> None:
         if self._in_backward:
