@@ -18,20 +18,23 @@ import sys, torch, flexgrad as fg
 class Rows(torch.utils.data.Dataset):
     def __init__(self):
         self.x, self.weight = torch.randn(8, 64, 512), fg.sign(torch.randn(300, 512))
+        self.split = fg.pack(torch.rand(10, 45) < 0.5)[2:]  # a view, which is pickled as a copy
     def __len__(self):
         return len(self.x)
     def __getitem__(self, i):
-        return fg.sign(fg.sign(self.x[i]) @ self.weight.T), fg.ints(torch.tensor([2**60 + i]))
+        signs = fg.sign(fg.sign(self.x[i]) @ self.weight.T)
+        return signs, fg.ints(torch.tensor([2**60 + i])), self.split[i]
 
 if __name__ == "__main__":
     torch.set_num_threads(2)
     rows = Rows()
     expected = [rows[i][0].tolist() for i in range(8)]  # starts the thread pool before any fork
-    for method in ("fork", "spawn"):
+    for method in ("fork", "spawn", "forkserver"):
         loader = torch.utils.data.DataLoader(rows, 8, num_workers=1, multiprocessing_context=method)
-        ((signs, ids),) = loader
+        ((signs, ids, bits),) = loader
         assert type(signs) is fg.Signs and signs.tolist() == expected
         assert type(ids) is fg.Ints and ids.tolist() == [[2**60 + i] for i in range(8)]
+        assert type(bits) is fg.Bits and torch.equal(bits, rows.split)
         print(method)
 """
 
@@ -41,7 +44,7 @@ def test_forked_and_spawned_workers_compute_and_collate(tmp_path):
     done = subprocess.run(
         [sys.executable, "loading.py"], cwd=tmp_path, capture_output=True, text=True, timeout=240
     )
-    assert done.stdout.split() == ["fork", "spawn"], done.stderr
+    assert done.stdout.split() == ["fork", "spawn", "forkserver"], done.stderr
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -87,6 +87,7 @@ def with_header(tensors, **changes):
         (lambda t: with_header(t, version=2, stored=None), "format 2"),
         (lambda t: with_header(t, shape=[4, 65]), "damaged"),
         (lambda t: with_header(t, dtype="load"), "damaged"),
+        (lambda t: with_header(t, type=3), "damaged"),
         (lambda t: t | {"w:raw": t["w:raw"][:3]}, "damaged"),
         (lambda t: t | {"w:flexgrad": t["w:flexgrad"][:-9]}, "damaged"),
         (lambda t: {"w:flexgrad": t["w:flexgrad"]}, "missing"),

@@ -3,6 +3,7 @@
 Saved files name `flexgrad.tensor.checkpoint.rebuild`, so that function may never move.
 """
 
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import torch
@@ -40,6 +41,9 @@ def find_type(name: str) -> Any:
 
 def reduce(tensor: Any) -> tuple[Any, ...]:
     whole = tensor._compact()
+    if whole is not tensor and (launcher := get_spawning_popen()) is not None:
+        # The child gets this copy by a file descriptor, which would close before it has started.
+        vars(launcher).setdefault("flexgrad_copies", []).append(whole)
     record = {
         "type": type_name(type(whole)),
         "storage": whole._storage(),
@@ -73,7 +77,7 @@ def rebuild(version: int, record: dict[str, Any]) -> Any:
             **record["settings"],
         )
         attributes = dict(record["attributes"])
-    except (KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise RuntimeError(f"The checkpoint holds a damaged flexgrad tensor: {error}") from error
     for name in attributes.keys() - {"_owner", "raw", *tensor.__dict__}:
         tensor.__dict__[name] = attributes[name]
