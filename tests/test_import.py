@@ -1,11 +1,14 @@
+import ast
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import flexgrad as fg
 
+PACKAGES = "_torch kernels tensor function ops resize graph nn optim distributed"
 SCRIPT = """
 import gc, sys, torch
 
@@ -39,3 +42,15 @@ def test_lazy_names_act_like_the_others():
     assert pickle.loads(pickle.dumps(names["trace"])) is fg.graph.trace
     with pytest.raises(AttributeError, match="'flexgrad' has no attribute 'trance'"):
         _ = fg.trance
+
+
+def test_packages_import_one_way():
+    order = PACKAGES.split()
+    root = Path(fg.__file__).parent
+    for position, package in enumerate(order):
+        for path in (root / package).rglob("*.py"):
+            depth = len(path.relative_to(root).parts)
+            for node in ast.walk(ast.parse(path.read_bytes())):
+                if isinstance(node, ast.ImportFrom) and node.level == depth:
+                    names = [node.module] if node.module else [name.name for name in node.names]
+                    assert {name.partition(".")[0] for name in names} <= {*order[:position]}, path

@@ -14,12 +14,13 @@ from .. import _torch, kernels
 from .._torch import NoticesGradScaler, local, without_function_rules
 from ..resize.ages import STALE
 from ..resize.optimizers import stale_error
+from ..resize.states import members
 from ..tensor import Packed
 from ..tensor.operators import copy_storage
 from ..tensor.shards import first_row, placed_like
 from ..tensor.words import along_last
 from .in_backward import UpdateInBackward
-from .parameters import listed, members, wrong_optimizer
+from .parameters import listed, wrong_optimizer
 
 _STATE_DTYPES = (torch.float32, torch.bfloat16, torch.int8)
 

@@ -10,10 +10,11 @@ from torch.optim.optimizer import ParamsT
 
 from .. import _torch
 from .._torch import local
+from ..resize.states import members
 from ..tensor import FlexTensor, Ints, Packed
 from ..tensor.dense import stored_values
 from ..tensor.shards import is_sharded, placed_like
-from .parameters import listed, members, wrong_optimizer
+from .parameters import listed, wrong_optimizer
 
 _INNER = "inner_"
 _OWN_KEYS = ("params", "param_names", "init_scale", "clip")

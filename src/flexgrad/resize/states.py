@@ -22,6 +22,11 @@ _AGELESS = {"Adadelta", "RMSprop", "Muon", "Adafactor"}
 _SECOND_MOMENTS = ("variance", "exp_avg_sq")
 
 
+def members(optimizer: optim.Optimizer) -> list[tuple[Any, Group]]:
+    """Each parameter with its group, in the order of the state dict."""
+    return [(parameter, group) for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def algorithm(optimizer: optim.Optimizer) -> str:
     """The class in `torch.optim` whose step `optimizer` runs unchanged, or "" if there is none."""
     return _algorithm_of(type(optimizer).step)

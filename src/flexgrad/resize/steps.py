@@ -9,12 +9,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _torch
-from ..optim.parameters import members
 from . import averages, census, corrections, shadows, single_pass
 from .ages import AGES, STALE
 from .formulas import CORRECTED
 from .optimizers import stale_error
-from .states import Group, algorithm
+from .states import Group, algorithm, members
 
 # What each `step` call in progress keeps for its end. A subclass's call nests its base's.
 _pending: weakref.WeakKeyDictionary[Optimizer, list[Any]] = weakref.WeakKeyDictionary()
