@@ -10,6 +10,7 @@ add_library(flexgrad_kernels SHARED
   csrc/conv/patches.cpp
   csrc/conv/spread.cpp
   csrc/conv/weight_grad.cpp
+  csrc/conv/words.cpp
   csrc/dispatch.cpp
   csrc/elementwise.cpp
   csrc/float_matmul.cpp

@@ -33,13 +33,27 @@ struct CountToProduct {
 
 // The products of some rows with up to kWordColumns columns, by counting whole words.
 constexpr int kWordColumns = 32;
-struct WordProduct {
+struct WordOperands {
+  const uint32_t *rows, *panel;   // rows[count][words] and panel[words][kWordColumns]
+  int64_t count, words, columns;  // Words come in pairs.
+};
+
+struct WordProduct : WordOperands {
   int32_t* out;
-  const uint32_t *rows, *panel;               // rows[count][words] and panel[words][kWordColumns]
-  int64_t out_stride, count, words, columns;  // Words come in pairs.
+  int64_t out_stride;
   const int32_t *row_terms, *column_terms;
+  const int32_t* term_offsets;  // Null, or where each row's column terms start.
   CountToProduct rule;
-  const void* const* to_cache;  // Null, or two addresses a row to fetch on the way.
+};
+
+// The same where rows are filters, and columns are pixels of one image or of two.
+constexpr int kMostKinds = 32;
+struct PlaneProduct : WordOperands {
+  float* out;
+  int64_t area, split, jump;     // The columns from `split` on lie `jump` floats further.
+  const int32_t *terms, *kinds;  // terms[row][kind_count], then kMostKinds more; kinds[column]
+  int kind_count, factor;
+  const float* to_cache[2];  // In the first row. The same is fetched for each.
 };
 
 // Float products take kLanes rows of floats at once, and kPassBits of their columns in a pass.
@@ -93,6 +107,7 @@ struct Microkernels {
   void (*pack_word_rows)(uint32_t* to, BitMatrix rows, int64_t bits);
   void (*pack_word_panel)(uint32_t* panel, BitMatrix columns, int64_t bits);
   void (*multiply_words)(const WordProduct& product);
+  void (*multiply_planes)(const PlaneProduct& product);
   // Or by table look-ups. panel_columns is 0 where there are none.
   int panel_columns;
   void (*pack_pair)(uint16_t* selectors, const uint8_t* even, const uint8_t* odd, int64_t bits);

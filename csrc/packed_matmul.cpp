@@ -1,7 +1,6 @@
 // Products of packed rows, all from the number of bits in which two rows differ.
-#include "packed_matmul.h"
-
 #include "parallel.h"
+#include "tensor.h"
 
 namespace flexgrad {
 namespace {
@@ -26,11 +25,11 @@ class PackedProduct {
         row_terms_(b_signs ? std::vector<int32_t>(a.rows, a_signs ? length : 0) : popcounts(a)),
         column_terms_(a_signs ? std::vector<int32_t>(b.rows) : popcounts(b)) {}
 
-  void run(int threads, const CacheLines& to_cache) const {
+  void run(int threads) const {
     // A panel repays its packing only over several rows, and wastes the columns it lacks.
     const bool many = a_.rows >= 5 && b_.rows >= 5;
     if (many && micro_.multiply_words) {
-      by_words(threads, to_cache);
+      by_words(threads);
     } else if (many && micro_.panel_columns) {
       by_panels(threads);
     } else {
@@ -67,7 +66,7 @@ class PackedProduct {
     });
   }
 
-  void by_words(int threads, const CacheLines& to_cache) const {
+  void by_words(int threads) const {
     // The rows of a task stay in the L2 cache.
     constexpr int64_t kMostWords = 1 << 16;
     const int64_t words = 2 * ceil_div(length_, 64), across = ceil_div(b_.rows, kWordColumns);
@@ -84,10 +83,13 @@ class PackedProduct {
         packed_top = top;
         micro_.pack_word_panel(panel, b, length_);
         std::copy_n(&column_terms_[left], b.rows, terms);
-        const int64_t line = lesser(2 * height * task, int64_t(to_cache.size()) - 2 * a.rows);
-        micro_.multiply_words({out_ + top * b_.rows + left, rows, panel, b_.rows, a.rows, words,
-                               b.rows, &row_terms_[top], terms, rule_,
-                               line < 0 ? nullptr : &to_cache[line]});
+        micro_.multiply_words({{rows, panel, a.rows, words, b.rows},
+                               out_ + top * b_.rows + left,
+                               b_.rows,
+                               &row_terms_[top],
+                               terms,
+                               nullptr,
+                               rule_});
       });
     });
   }
@@ -167,12 +169,6 @@ class PackedProduct {
 };
 
 }  // namespace
-
-void multiply_packed(float* out, BitMatrix a, BitMatrix b, int64_t length, int a_off, int b_off,
-                     const CacheLines& to_cache) {
-  PackedProduct(reinterpret_cast<int32_t*>(out), a, b, length, a_off, b_off, true).run(1, to_cache);
-}
-
 }  // namespace flexgrad
 
 using namespace flexgrad;
@@ -186,7 +182,7 @@ int fg_packed_matmul(FgTensor out_, FgTensor a_, FgTensor b_, int64_t length, in
     for_each_matrix(out.count(), cycles, threads, [&](int64_t i, int its_threads) {
       PackedProduct(out.at<int32_t>(i), bit_matrix(a, i), bit_matrix(b, i), length, a_off, b_off,
                     as_float)
-          .run(its_threads, {});
+          .run(its_threads);
     });
   });
 }

@@ -71,48 +71,24 @@ void write_each(uint32_t* patches, int64_t words, const BitImages images, const 
 
 }  // namespace
 
-template <class Body>
-void FloatImages::for_each_block(Span pixels, Span channels, Body body) const {
-  if (channels_last_) {
-    return body(data_ + pixels.first * channels_ + channels.first, 0, pixels.count);
-  }
-  int64_t image = pixels.first / area_, at = pixels.first % area_;
-  for (int64_t done = 0; done < pixels.count; ++image, at = 0) {
-    const int64_t count = lesser(pixels.count - done, area_ - at);
-    body(data_ + (image * channels_ + channels.first) * area_ + at, done, count);
-    done += count;
-  }
-}
-
 template <bool Writing>
 void FloatImages::copy(float* lines, int64_t stride, Span pixels, Span channels) const {
-  for_each_block(pixels, channels, [&](float* own, int64_t first, int64_t count) {
-    float* line = lines + first * stride;
+  for (int64_t done = 0, count; done < pixels.count; done += count) {
+    float *own = at(pixels.first + done, channels.first), *line = lines + done * stride;
+    count = pixels.count - done;
     if (channels_last_) {
       for (int64_t i = 0; i < count; ++i, own += channels_, line += stride) {
         std::memcpy(Writing ? own : line, Writing ? line : own, channels.count * sizeof(float));
       }
-    } else if (Writing) {
+      return;
+    }
+    count = lesser(count, area_ - (pixels.first + done) % area_);
+    if (Writing) {
       transpose(own, area_, line, stride, count, channels.count);
     } else {
       transpose(line, stride, own, area_, channels.count, count);
     }
-  });
-}
-
-void FloatImages::list_cache_lines(std::vector<const void*>& list, Span pixels,
-                                   Span channels) const {
-  list.clear();
-  for_each_block(pixels, channels, [&](const float* own, int64_t, int64_t count) {
-    const int64_t step = channels_last_ ? channels_ : area_;
-    int64_t runs = channels_last_ ? count : channels.count, run = count * channels.count / runs;
-    if (run == step) run *= runs, runs = 1;
-    const int64_t lines = ceil_div(run, 16), known = list.size();
-    list.resize(known + runs * lines);
-    for (int64_t i = 0; i < runs; ++i) {
-      for (int64_t j = 0; j < lines; ++j) list[known + i * lines + j] = own + i * step + 16 * j;
-    }
-  });
+  }
 }
 
 template void FloatImages::copy<false>(float*, int64_t, Span, Span) const;

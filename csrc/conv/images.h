@@ -68,8 +68,12 @@ class FloatImages {
     copy<true>(lines, stride, pixels, channels);
   }
 
-  // An address in nearly every cache line of these floats.
-  void list_cache_lines(std::vector<const void*>& list, Span pixels, Span channels) const;
+  float* at(int64_t pixel, int64_t channel) const {
+    if (channels_last_) return data_ + pixel * channels_ + channel;
+    return data_ + (pixel / area_ * channels_ + channel) * area_ + pixel % area_;
+  }
+
+  bool is_channels_last() const { return channels_last_; }
 
  private:
   explicit FloatImages(const Slices<4>& t)
@@ -77,10 +81,6 @@ class FloatImages {
         channels_(t.size(-3)),
         area_(t.size(-2) * t.size(-1)),
         channels_last_(t.stride(-3) <= t.item) {}
-
-  // Calls body(floats, first pixel within the span, count) for each part that is one matrix.
-  template <class Body>
-  void for_each_block(Span pixels, Span channels, Body body) const;
 
   template <bool Writing>
   void copy(float* lines, int64_t stride, Span pixels, Span channels) const;

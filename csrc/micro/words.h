@@ -49,43 +49,68 @@ void pack_word_panel(uint32_t* panel, BitMatrix columns, int64_t bits) {
   }
 }
 
-template <int Rows, int Vectors>
-[[gnu::always_inline]] inline void multiply_rows(const WordProduct& p, int64_t top) {
-  const uint32_t *rows = p.rows + top * p.words, *panel = p.panel;
-  int32_t* out = p.out + top * p.out_stride;
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < Vectors; ++v)
-      __builtin_prefetch(out + r * p.out_stride + v * kWidth);
+inline void fetch_row(const WordProduct& p, int64_t row) {
+  UNROLL for (int v = 0; v < kWordVectors; ++v)
+      __builtin_prefetch(p.out + row * p.out_stride + v * kWidth);
+}
+
+inline void fetch_row(const PlaneProduct& p, int64_t row) {
+  UNROLL for (const float* first : p.to_cache) __builtin_prefetch(first + row * p.area, 1, 2);
+}
+
+inline void write_vector(const WordProduct& p, int64_t row, int left, Uints differing) {
+  const int32_t* terms = p.column_terms + (p.term_offsets ? p.term_offsets[row] : 0);
+  Ints products = p.row_terms[row] + load<Ints>(terms + left);
+  products = (products - Ints(differing << (p.rule.factor - 1))) >> p.rule.shift;
+  if (p.rule.as_float) products = Ints(__builtin_convertvector(products, Floats));
+  store_first(p.out + row * p.out_stride + left, products, p.columns - left);
+}
+
+inline void write_vector(const PlaneProduct& p, int64_t row, int left, Uints differing) {
+  const int32_t* terms = p.terms + row * p.kind_count;
+  const Ints own = pick(load<Ints>(terms), load<Ints>(terms + kWidth), load<Uints>(p.kinds + left));
+  const Ints products =
+      Ints(__builtin_convertvector(own - Ints(differing << (p.factor - 1)), Floats));
+  float* out = p.out + row * p.area + left;
+  if (p.split <= left) return store_first(out + p.jump, products, p.columns - left);
+  store_first(out, products, p.split - left);
+  if (p.split < lesser(left + kWidth, p.columns)) {
+    const uint32_t done = p.split - left;
+    store_first(out + p.jump + done, pick(products, Ints{}, lane_numbers() + done),
+                lesser(p.columns - left, kWidth) - done);
   }
-  UNROLL for (int i = 0; i < 2 * Rows; ++i) {
-    if (p.to_cache) __builtin_prefetch(p.to_cache[2 * top + i], 1, 2);
-  }
+}
+
+template <int Rows, int Vectors, class Product>
+[[gnu::always_inline]] inline void multiply_rows(const Product& p, int64_t top) {
+  UNROLL for (int r = 0; r < Rows; ++r) fetch_row(p, top + r);
   Uints ones[Rows][Vectors] = {}, twos[Rows][Vectors] = {};
-  for (int64_t k = 0; k < p.words; k += 2, panel += 2 * kWordColumns) {
+  const auto add_pair = [&](int64_t k) __attribute__((always_inline)) {
+    const uint32_t *rows = p.rows + top * p.words + k, *panel = p.panel + k * kWordColumns;
     UNROLL for (int r = 0; r < Rows; ++r) {
-      const Uints first = splat<Uints>(rows[r * p.words + k]);
-      const Uints both = splat<Uints>(rows[r * p.words + k + 1]);
+      const Uints first = splat<Uints>(rows[r * p.words]),
+                  both = splat<Uints>(rows[r * p.words + 1]);
       UNROLL for (int v = 0; v < Vectors; ++v) {
         const Uints before = ones[r][v], term = first ^ load<Uints>(panel + v * kWidth);
-        ones[r][v] = ternary<kParity>(before, both, load<Uints>(panel + kWordColumns + v * kWidth));
+        ones[r][v] = ternary<kParity>(load<Uints>(panel + kWordColumns + v * kWidth), both, before);
         twos[r][v] += popcounts(ternary<kCarry>(term, before, ones[r][v]));
       }
     }
-  }
+  };
+  // Two at a time let the old and new sum bits trade registers, with no moves.
+  int64_t k = 0;
+  for (; k + 4 <= p.words; k += 4) add_pair(k), add_pair(k + 2);
+  if (k < p.words) add_pair(k);
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int v = 0; v < Vectors; ++v) {
-      const Uints differing = 2 * twos[r][v] + popcounts(ones[r][v]);
-      Ints products = p.row_terms[top + r] + load<Ints>(p.column_terms + v * kWidth);
-      products = (products - Ints(differing << (p.rule.factor - 1))) >> p.rule.shift;
-      if (p.rule.as_float) products = Ints(__builtin_convertvector(products, Floats));
-      store_first(out + r * p.out_stride + v * kWidth, products, p.columns - v * kWidth);
+      write_vector(p, top + r, v * kWidth, 2 * twos[r][v] + popcounts(ones[r][v]));
     }
   }
 }
 
-template <int Vectors>
-void multiply_panel(const WordProduct& shared) {
-  const WordProduct product = shared;  // No store can change a copy.
+template <int Vectors, class Product>
+void multiply_panel(const Product& shared) {
+  const Product product = shared;  // No store can change a copy.
   int64_t top = 0;
   for (; top + kWordRows <= product.count; top += kWordRows) {
     multiply_rows<kWordRows, Vectors>(product, top);
@@ -93,14 +118,16 @@ void multiply_panel(const WordProduct& shared) {
   for (; top < product.count; ++top) multiply_rows<1, Vectors>(product, top);
 }
 
-void multiply_words(const WordProduct& product) {
-  (product.columns > kWidth ? multiply_panel<kWordVectors> : multiply_panel<1>)(product);
+template <class Product>
+void multiply_words(const Product& product) {
+  product.columns > kWidth ? multiply_panel<kWordVectors>(product) : multiply_panel<1>(product);
 }
 
 constexpr Microkernels with_words(Microkernels micro) {
   micro.pack_word_rows = pack_word_rows;
   micro.pack_word_panel = pack_word_panel;
-  micro.multiply_words = multiply_words;
+  micro.multiply_words = multiply_words<WordProduct>;
+  micro.multiply_planes = multiply_words<PlaneProduct>;
   return micro;
 }
 
