@@ -10,7 +10,7 @@ namespace {
 constexpr double kCyclesPerValue = 0.4;
 
 // Short rows whose values lie end to end, as in images, are treated in groups as one long row.
-constexpr int64_t kShortRow = 128, kGroupBits = 4096, kGroupWords = kGroupBits / 32 + 2;
+constexpr int64_t kShortRow = 128, kGroupBits = 4096, kGroupWords = kGroupBits / 32 + kSpareWords;
 
 bool is_contiguous(const Rows& values) { return values.steps_by(values.size(-1) * values.item); }
 
@@ -19,18 +19,6 @@ void for_each_group(int64_t rows, int64_t length, int threads, Body body) {
   const int64_t group = kGroupBits / length;
   parallel_for(ceil_div(rows, group), 5 * group + kGroupBits * kCyclesPerValue, threads,
                [&](int64_t i) { body(i * group, lesser(group, rows - i * group)); });
-}
-
-void split_rows(uint32_t* out, const uint32_t* joined, int64_t rows, int64_t length) {
-  const int64_t words = ceil_div(length, 32);
-  for (int64_t word = 0; word < words; ++word) {
-    const uint32_t used = low_bits(lesser(32, length - 32 * word));
-    uint64_t start = 32 * word;
-#pragma GCC unroll 4
-    for (int64_t row = 0; row < rows; ++row, start += length) {
-      out[row * words + word] = load<uint64_t>(joined + start / 32) >> start % 32 & used;
-    }
-  }
 }
 
 void join_rows(uint32_t* joined, const Rows& words, int64_t first, int64_t rows, int64_t length) {
@@ -54,6 +42,7 @@ void pack_rows(const Rows& out, const std::optional<Rows>& window, const Rows& x
                Pack pack) {
   const int64_t length = x.size(-1);
   if (length < kShortRow && is_contiguous(x)) {
+    const auto split_rows = current_microkernels().split_rows;
     return for_each_group(x.count(), length, threads, [&](int64_t first, int64_t rows) {
       uint32_t joined[2][kGroupWords] = {};
       pack(joined[0], joined[1], x.at(first), rows * length);

@@ -16,6 +16,18 @@ class BitArray {
     });
   }
 
+  // The same for `runs` runs that start `step` bits apart, into rows of a block.
+  void read_runs(BitBlock& block, int64_t start, int64_t step, int64_t runs, int64_t count) const {
+    const int64_t row = start / length_, at = start % length_;
+    if (step % length_ || at % 8 || count % 8 || at + count > length_) {
+      for (int64_t i = 0; i < runs; ++i) read(block.rows[i], start + i * step, count);
+      return;
+    }
+    for (int64_t i = 0, rows_apart = step / length_; i < runs; ++i) {
+      std::memcpy(block.rows[i], rows_.at(row + i * rows_apart) + at / 8, count / 8);
+    }
+  }
+
   void write(int64_t start, const uint8_t* from, int64_t count) const {
     for_each_run(start, count, [&](uint8_t* row, int64_t at, int64_t done, int64_t bits) {
       copy_bits(row, at, from, done, bits);
@@ -75,6 +87,11 @@ void gather_rows(const Rows& out, const BitArray& bits, const Layout& view, int 
       });
 }
 
+void store_apart(uint8_t* to, int64_t step, const uint32_t* words, int64_t count) {
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < count; ++i) store(to + i * step, words[i]);
+}
+
 // The view's dim `along` has stride 1, so its runs become columns of the output.
 void gather_transposed(const Rows& out, const BitArray& bits, const Layout& view, int along,
                        int threads) {
@@ -95,11 +112,10 @@ void gather_transposed(const Rows& out, const BitArray& bits, const Layout& view
     BitBlock block;
     for (int64_t left = 0; left < width; left += 32) {
       std::memset(block.rows, 0, sizeof block.rows);
-      for (int64_t i = 0; i < lesser(32, width - left); ++i) {
-        bits.read(block.rows[i], start + (left + i) * view.stride(-1), rows);
-      }
+      bits.read_runs(block, start + left * view.stride(-1), view.stride(-1),
+                     lesser(32, width - left), rows);
       transpose_bits(block);
-      for (int64_t i = 0; i < rows; ++i) store(target + i * step + left / 8, block.columns[i]);
+      store_apart(target + left / 8, step, block.columns, rows);
     }
   });
 }

@@ -91,6 +91,8 @@ struct BopRow {
 
 constexpr uint32_t kCounterStep = 0x9e3779b9;
 
+constexpr int kSpareWords = 17;
+
 struct Microkernels {
   void (*pack_bools)(uint32_t* out, const uint8_t* x, int64_t count);
   // These two arrays are indexed by item size / 2.
@@ -99,6 +101,8 @@ struct Microkernels {
   void (*unpack[3])(uint8_t* out, const uint8_t* bits, int64_t count, int32_t off, int32_t on);
   void (*scale)(uint8_t* out, const uint8_t* x, bool x_is_scalar, const uint8_t* bits,
                 int64_t count, float off, float on);
+  // Cuts bits that lie end to end into rows of whole words. It may read kSpareWords past them.
+  void (*split_rows)(uint32_t* out, const uint32_t* joined, int64_t rows, int64_t length);
   int64_t (*popcount)(const uint8_t* bits, int64_t count);
 
   // Counts the bits in which `row` differs from each of `others`.

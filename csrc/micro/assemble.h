@@ -32,6 +32,7 @@ constexpr Microkernels assemble() {
   micro.unpack[1] = unpack<2>;
   micro.unpack[2] = unpack<4>;
   micro.scale = scale;
+  micro.split_rows = split_rows;
   micro.popcount = popcount;
   micro.distances = distances;
   micro.write_products = write_products;

@@ -65,6 +65,18 @@ void pack_signs(uint32_t* out, uint32_t* window, const uint8_t* x, int64_t count
   if (count) pack_word(Tail<Size>(x, count).items, low_bits(count));
 }
 
+void split_rows(uint32_t* out, const uint32_t* joined, int64_t rows, int64_t length) {
+  const int64_t words = ceil_div(length, 32);
+  for (int64_t word = 0; word < words; ++word) {
+    const uint32_t used = low_bits(lesser(32, length - 32 * word));
+    uint64_t start = 32 * word;
+#pragma GCC unroll 4
+    for (int64_t row = 0; row < rows; ++row, start += length) {
+      out[row * words + word] = load<uint64_t>(joined + start / 32) >> start % 32 & used;
+    }
+  }
+}
+
 template <int Size>
 void unpack(uint8_t* out, const uint8_t* bits, int64_t count, int32_t off, int32_t on) {
   const auto unpack_word = [=](uint8_t* items, uint32_t word) {

@@ -1,15 +1,15 @@
-// Transposes whole squares of kWidth items in registers, so that each cache line is touched once.
-// It needs:
+// Moves that gain from a shuffle across whole vectors. They need:
 //
 //   Ints load_first(from, count), store_first(to, Ints, count)   up to `count` lanes
 //   Ints pick(a, b, lanes)                                       any lanes of a and then b
 #pragma once
 
-#include "vectors.h"
+#include "elementwise.h"
 
 namespace flexgrad {
 namespace {
 
+// A whole square is turned in registers, so that each cache line is touched once.
 [[gnu::always_inline]] inline void transpose_square(uint8_t* to, int64_t to_stride,
                                                     const uint8_t* from, int64_t from_stride,
                                                     int64_t rows, int64_t columns) {
@@ -47,7 +47,20 @@ void transpose_by_squares(uint8_t* to, int64_t to_stride, const uint8_t* from, i
   }
 }
 
+void split_rows_by_lanes(uint32_t* out, const uint32_t* joined, int64_t rows, int64_t length) {
+  if (length > 32) return split_rows(out, joined, rows, length);
+  for (int64_t row = 0; row < rows; row += kWidth) {
+    const uint32_t* words = joined + row * length / 32;
+    const Uints starts = lane_numbers() * uint32_t(length) + uint32_t(row * length % 32);
+    const Uints low = Uints(pick(load<Ints>(words), Ints{}, starts / 32));
+    const Uints high = Uints(pick(load<Ints>(words + 1), Ints{}, starts / 32));
+    const Uints bits = low >> starts % 32 | high << 1 << (31 - starts % 32);
+    store_first(out + row, Ints(bits & uint32_t(low_bits(length))), rows - row);
+  }
+}
+
 constexpr Microkernels with_squares(Microkernels micro) {
+  micro.split_rows = split_rows_by_lanes;
   micro.transpose = transpose_by_squares;
   return micro;
 }

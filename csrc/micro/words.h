@@ -72,6 +72,7 @@ inline void write_vector(const PlaneProduct& p, int64_t row, int left, Uints dif
   const Ints products =
       Ints(__builtin_convertvector(own - Ints(differing << (p.factor - 1)), Floats));
   float* out = p.out + row * p.area + left;
+  if (__builtin_expect(p.split == kWordColumns, true)) return store(out, products);
   if (p.split <= left) return store_first(out + p.jump, products, p.columns - left);
   store_first(out, products, p.split - left);
   if (p.split < lesser(left + kWidth, p.columns)) {
@@ -92,7 +93,7 @@ template <int Rows, int Vectors, class Product>
                   both = splat<Uints>(rows[r * p.words + 1]);
       UNROLL for (int v = 0; v < Vectors; ++v) {
         const Uints before = ones[r][v], term = first ^ load<Uints>(panel + v * kWidth);
-        ones[r][v] = ternary<kParity>(load<Uints>(panel + kWordColumns + v * kWidth), both, before);
+        ones[r][v] = ternary<kParity>(both, load<Uints>(panel + kWordColumns + v * kWidth), before);
         twos[r][v] += popcounts(ternary<kCarry>(term, before, ones[r][v]));
       }
     }

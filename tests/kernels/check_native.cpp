@@ -206,6 +206,32 @@ void check_products(int64_t rows, int64_t depth, int64_t columns) {
   });
 }
 
+// The entry points on contiguous matrices.
+void check_dense(int64_t rows, int64_t length, int64_t columns) {
+  const auto at = [](FgTensor tensor) { return tensor[0]; };
+  const Matrix<float> x(rows, length, true), scaled(rows, length, true), out(rows, columns, true);
+  const auto signs = new_words(rows, length), window = new_words(rows, length);
+  const auto both = new_words(rows, length);
+  const int64_t row_bytes = (length + 31) / 32 * 4;
+  const Matrix<uint8_t> b(columns, (length + 7) / 8, true);
+
+  const FgPackSigns pack{at(signs), at(window), at(x), rows, length, threads()};
+  const FgGate gate{at(both), at(signs), at(window), rows, length, row_bytes, 0, threads()};
+  const FgScale scale{at(scaled), at(x), at(both), rows, length, row_bytes, threads(), -3, 2};
+  const FgPackedMatmul product{at(out),          at(signs), at(b), rows, columns,  row_bytes,
+                               (length + 7) / 8, length,    -1,    0,    threads()};
+  CHECK(fg_pack_signs_dense(&pack) == kOk && fg_gate_dense(&gate) == kOk);
+  CHECK(fg_scale_dense(&scale) == kOk && fg_packed_matmul_dense(&product) == kOk);
+  x.for_each([&](int64_t i, int64_t j) {
+    CHECK(scaled(i, j) == x(i, j) * (x(i, j) >= 0 && x(i, j) <= 1 ? 2 : -3));
+  });
+  out.for_each([&](int64_t i, int64_t j) {
+    int sum = 0;
+    for (int64_t k = 0; k < length; ++k) sum += (x(i, k) >= 0 ? 1 : -1) * b.bit(j, k);
+    CHECK(out(i, j) == sum);
+  });
+}
+
 float widen(float moment, float) { return moment; }
 float widen(int8_t moment, float scale) { return moment * scale; }
 float widen(uint16_t moment, float) {
@@ -326,7 +352,7 @@ void check_conv(int64_t groups, int64_t in, int64_t out) {
   std::vector<int64_t> shape{1 + below(3), groups, in, out};
   for (int axis = 0; axis < 2; ++axis) {
     shape.insert(shape.end(),
-                 {1 + below(7), 1 + below(7), 1 + below(3), 1 + below(3), below(3), 1 + below(3)});
+                 {1 + below(9), 1 + below(9), 1 + below(3), 1 + below(3), below(3), 1 + below(3)});
   }
   const int64_t *geometry = shape.data(), *y = geometry + 4, *x = geometry + 10;
   const int off = -below(2), weight_off = -below(2);
@@ -401,7 +427,8 @@ int main(int argc, char** argv) {
     CHECK(fg_select_path(path) == kOk);
     for (int round = 0; round < std::atoi(argv[1]); ++round) {
       check_all(size_up_to(40), size_up_to(140), size_up_to(900));
-      check_conv(1 + below(2), size_up_to(70), size_up_to(20));
+      check_dense(size_up_to(40), size_up_to(300), size_up_to(70));
+      check_conv(1 + below(2), size_up_to(70), size_up_to(40));
       check_conv(size_up_to(70), 1 + below(2), 1 + below(2));
     }
     check_all(261, 9, 130);

@@ -72,6 +72,16 @@ def test_threads_change_no_bit(with_threads, sizes, offs, native):
         assert all(torch.equal(results[i], alone[i]) for i in native)
 
 
+# Panels of 32 pixels end at every place in an image, and 7 taps give 49 kinds of padding.
+@pytest.mark.parametrize("image", [(1, 31), (4, 8), (3, 11), (7, 7), (9, 9)])
+@pytest.mark.parametrize(("taps", "padding"), [(1, 0), (3, 1), (5, 2), (7, 3)])
+@pytest.mark.parametrize("x_off", [-1, 0])
+def test_packed_products_land_in_their_own_image(back_end, image, taps, padding, x_off):
+    run, expected = problem((33, 2, 9, 37, image, taps, 1, padding, 1), x_off, -1)
+    assert torch.equal(run()[0], expected[0])
+    assert torch.equal(run(channels_last=True)[0], expected[0])
+
+
 SHAPE = Geometry(2, 1, 40, 3, Axis(4, 4, 3, 1, 1, 1), Axis(5, 5, 3, 1, 1, 1))
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._torch import transforms_are_active, without_function_rules
+from .._torch import bare_apply, transforms_are_active, unwrap_if_dead, without_function_rules
 from ..kernels import conv
 from ..kernels.conv import Axis, Geometry, reference
 from ..tensor import Packed, plain, rule, unpack_for
@@ -40,7 +40,7 @@ class Conv2d(torch.autograd.Function):
         out = conv.conv2d(*_operand(x), *_operand(weight), shape, wide, channels_last)
         if bias is not None:
             out += bias[:, None, None]
-        return out.to(dtype)
+        return out if wide is dtype else out.to(dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -60,6 +60,9 @@ class Conv2d(torch.autograd.Function):
                 weight_grad = conv.conv2d_weight_grad(grad, *_operand(x), shape)
             bias_grad = grad.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
         return x_grad, weight_grad, bias_grad, None, None, None
+
+
+_record_conv2d = bare_apply(Conv2d)
 
 
 def padding_around(
@@ -133,7 +136,8 @@ def _conv2d(
             )
         x = input if input.dim() == 4 else input.unsqueeze(0)
         options = shape, product_dtype(x, weight), is_channels_last(x)
-        bias = unpack_for("conv2d", bias)
+        bias = bias if bias is None else unwrap_if_dead(unpack_for("conv2d", bias))
         # Repacked once for both passes, and saved without the padding of short rows.
-        out = Conv2d.apply(along_channels(x), along_channels(weight), bias, *options)
+        x, weight = along_channels(unwrap_if_dead(x)), along_channels(unwrap_if_dead(weight))
+        out = _record_conv2d(x, weight, bias, *options)
         return out if input.dim() == 4 else out.squeeze(0)

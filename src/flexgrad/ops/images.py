@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import kernels
+from .._torch import bare_apply
 from ..tensor import Packed
 from ..tensor.words import retype
 
@@ -29,7 +30,7 @@ def channel_rows(x: Packed) -> Tensor:
     words = retype(x.raw, width, torch.int32).reshape(batch, channels, -1)
     area = 32 * words.shape[-1]
     rows = kernels.gather(words, area, (batch, area, channels), (channels * area, 1, area), 0)
-    return rows.unflatten(1, (*sizes, -1))[..., :width, :].contiguous()
+    return rows.view(batch, *sizes, -1, rows.shape[-1]).narrow_copy(-2, 0, width)
 
 
 class Repack(torch.autograd.Function):
@@ -42,11 +43,14 @@ class Repack(torch.autograd.Function):
         return grad
 
 
+_record_repack = bare_apply(Repack)
+
+
 def along_channels(x: Tensor) -> Any:
     """`x` packed along dim 1, differentiably. Floats stay as they are."""
     if not isinstance(x, Packed) or (x.packed_dim == 1 and x._owner is None):
         return x
-    return Repack.apply(x)
+    return _record_repack(x)
 
 
 def from_channel_rows(rows: Tensor, like: Packed) -> Packed:

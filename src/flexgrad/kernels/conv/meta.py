@@ -50,10 +50,11 @@ def conv2d_weight_grad(
 
 
 def _checked(geometry: Sequence[int]) -> Geometry:
-    if len(geometry) != 16 or any(number < 0 for number in geometry):
+    if len(geometry) != 16 or min(geometry) < 0:
         raise ValueError(f"geometry must be 16 numbers of 0 or more, got {geometry}.")
     shape = Geometry.of(geometry)
-    if any(0 in (axis.taps, axis.stride, axis.dilation) for axis in (shape.y, shape.x)):
+    y, x = shape.y, shape.x
+    if 0 in (y.taps, y.stride, y.dilation, x.taps, x.stride, x.dilation):
         raise ValueError(f"Taps, strides and dilations must be 1 or more, got {shape}.")
     return shape
 
