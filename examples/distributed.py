@@ -42,8 +42,8 @@ for step in range(args.steps + 1):
         graph = fg.trace(model, torch.zeros(2, 64))
         graph.grow(model[0], 32, optimizer=optimizers, also=runner)
     x = torch.randn(128, 64)
+    runner.zero_grad()  # After the forward pass, it would miss FSDP's shards.
     loss = F.cross_entropy(runner(x), (x @ teacher).argmax(1))
-    runner.zero_grad()
     loss.backward()
     for optimizer in optimizers:
         optimizer.step()
