@@ -11,6 +11,7 @@ add_library(flexgrad_kernels SHARED
   csrc/conv/spread.cpp
   csrc/conv/weight_grad.cpp
   csrc/conv/words.cpp
+  csrc/copy.cpp
   csrc/dispatch.cpp
   csrc/elementwise.cpp
   csrc/float_matmul.cpp
@@ -34,7 +35,7 @@ target_compile_options(flexgrad_kernels PRIVATE -ffp-contract=off -fno-strict-al
 
 # A square root that may set errno is not vectorised.
 set_source_files_properties(csrc/young.cpp csrc/young_step.cpp
-  PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math")
+  PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math;-fopenmp-simd")
 
 # csrc/dispatch.cpp checks for each of these features before it uses a path.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")

@@ -86,9 +86,12 @@ int fg_bop_fused_step(FgTensor words, FgTensor moment, FgTensor scales, FgTensor
                       int off, double lr, double threshold, int64_t seed, int64_t first_row,
                       int threads);
 
+// Copies into new memory, around the caches.
+int fg_copy_large(uint8_t* to, const uint8_t* from, int64_t bytes, int threads);
+
 // The first tensors are `size` float32 values each, in one dense layout. runs is int32 (n, 3):
 // start, count and cohort, in order of start, and n may be 0. terms holds 4 floats a cohort.
-// mean, gradient and before may be null.
+// mean, gradient and before may be null, and a gradient implies root.
 int fg_redo_young(FgTensor values, FgTensor mean, FgTensor second, FgTensor gradient,
                   FgTensor before, int64_t size, FgTensor runs, const float* terms, int64_t cohorts,
                   double lr, double decay, int root, int threads);

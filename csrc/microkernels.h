@@ -94,6 +94,8 @@ constexpr uint32_t kCounterStep = 0x9e3779b9;
 constexpr int kSpareWords = 17;
 
 struct Microkernels {
+  int vector_bytes;
+
   void (*pack_bools)(uint32_t* out, const uint8_t* x, int64_t count);
   // These two arrays are indexed by item size / 2.
   void (*pack_signs[3])(uint32_t* out, uint32_t* window, const uint8_t* x, int64_t count,

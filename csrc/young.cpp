@@ -1,20 +1,24 @@
 // Redoes an optimizer's last step for runs of entries that are younger than their parameter.
-#include "parallel.h"
-#include "runs.h"
+#include "sweep.h"
 
 namespace flexgrad {
 namespace {
 
-constexpr int kAhead = 8;  // Runs between a prefetch and its use.
+constexpr int kAhead = 8;    // Runs between a prefetch and its use.
+constexpr int kRunCost = 8;  // In entries of a sweep.
 
 // The four numbers of each lane's cohort.
-struct Terms {
-  Quad a, b, c, d;
+template <class Lanes>
+struct TermsOf {
+  Lanes a, b, c, d;
 };
+using Terms = TermsOf<Quad>;
 
 inline Terms in_all_lanes(const float* terms) {
   return {terms[0] - Quad{}, terms[1] - Quad{}, terms[2] - Quad{}, terms[3] - Quad{}};
 }
+
+inline float square_roots(float x) { return __builtin_sqrtf(x); }
 
 inline Quad square_roots(Quad x) {
   Quad roots;
@@ -51,30 +55,54 @@ struct Apart {
   }
 };
 
+// One entry of a sweep, which the compiler vectorises.
+struct Single {
+  int64_t at;
+
+  float read(const float* from) const { return from[at]; }
+};
+
 // Adam and its kin, whose terms are scale, shift and gain.
-template <bool Root, bool Sloped>
+template <bool Root, bool Mean, bool Sloped, bool Decayed>
 struct Rescaling {
+  static constexpr int kTerms = 2 + Sloped;
+
   float* values;
   const float *mean, *second, *gradient, *before;
   float lr, decay;
+  TermsOf<float> old;
 
-  void prefetch(int64_t i) const {
+  [[gnu::always_inline]] void prefetch(int64_t i) const {
     __builtin_prefetch(values + i, 1);
     __builtin_prefetch(second + i);
-    if (mean) __builtin_prefetch(mean + i);
+    if (Mean) __builtin_prefetch(mean + i);
     if (Sloped) __builtin_prefetch(gradient + i);
+  }
+
+  template <class Lanes, class T>
+  [[gnu::always_inline]] T redone(Lanes lanes, const TermsOf<T>& taken,
+                                  const TermsOf<T>& due) const {
+    const T spread = Root ? square_roots(lanes.read(second)) : lanes.read(second);
+    const T top = Mean ? lanes.read(mean) : T{};
+    T slope = Sloped ? lanes.read(gradient) : T{};
+    if (Decayed) slope += decay * lanes.read(before);
+    const auto move = [&](const TermsOf<T>& terms) {
+      return (Sloped ? top + terms.c * slope : top) / (terms.a * spread + terms.b);
+    };
+    return lanes.read(values) + lr * (move(taken) - move(due));
   }
 
   template <class Lanes>
   [[gnu::always_inline]] void redo(Lanes lanes, const Terms& taken, const Terms& due) const {
-    const Quad spread = Root ? square_roots(lanes.read(second)) : lanes.read(second);
-    const Quad top = !Sloped || mean ? lanes.read(mean) : Quad{};
-    Quad slope = Sloped ? lanes.read(gradient) : Quad{};
-    if (Sloped && before) slope += decay * lanes.read(before);
-    const auto move = [&](const Terms& terms) {
-      return (Sloped ? top + terms.c * slope : top) / (terms.a * spread + terms.b);
-    };
-    lanes.write(values, lanes.read(values) + lr * (move(taken) - move(due)));
+    lanes.write(values, redone(lanes, taken, due));
+  }
+
+  // A sweep meets old entries too, which must keep their bits whatever their state holds.
+  template <bool Tail>
+  [[gnu::always_inline]] void step(int64_t i, float a, float b, float c) const {
+    const uint32_t kept = -uint32_t((a == old.a) & (b == old.b) & (!Sloped | (c == old.c)));
+    const float value = redone(Single{i}, old, {a, b, c, 0});
+    store(values + i, (load<uint32_t>(values + i) & kept) | (load<uint32_t>(&value) & ~kept));
   }
 };
 
@@ -178,19 +206,29 @@ void redo_on_threads(const Rule& rule, const Runs& all, int threads) {
 using namespace flexgrad;
 
 int fg_redo_young(FgTensor values, FgTensor mean, FgTensor second, FgTensor gradient,
-                  FgTensor before, int64_t size, FgTensor runs, const float* terms, int64_t cohorts,
-                  double lr, double decay, int root, int threads) {
+                  FgTensor before, int64_t size, FgTensor runs_, const float* terms,
+                  int64_t cohorts, double lr, double decay, int root, int threads) {
   return guarded([&] {
+    const Runs runs(size, runs_, terms, cohorts);
     const auto redo = [&](auto kind) {
-      const decltype(kind) rule{floats_of(values),   floats_of(mean),   floats_of(second),
-                                floats_of(gradient), floats_of(before), float(lr),
-                                float(decay)};
-      redo_on_threads(rule, {size, runs, terms, cohorts}, threads);
+      const decltype(kind) rule{
+          floats_of(values), floats_of(mean), floats_of(second), floats_of(gradient),
+          floats_of(before), float(lr),       float(decay),      load<TermsOf<float>>(terms)};
+      if ((runs.last - runs.first) * kRunCost > size && fg_can_step_young()) {
+        sweep(rule, runs, size, threads);
+      } else {
+        redo_on_threads(rule, runs, threads);
+      }
     };
-    if (gradient) {
-      root ? redo(Rescaling<true, true>{}) : redo(Rescaling<false, true>{});
-    } else if (mean) {
-      root ? redo(Rescaling<true, false>{}) : redo(Rescaling<false, false>{});
+    if (mean && !gradient) {  // Adam, and Adamax.
+      root ? redo(Rescaling<true, true, false, false>{})
+           : redo(Rescaling<false, true, false, false>{});
+    } else if (mean) {  // NAdam.
+      before ? redo(Rescaling<true, true, true, true>{})
+             : redo(Rescaling<true, true, true, false>{});
+    } else if (gradient) {  // Adagrad.
+      before ? redo(Rescaling<true, false, true, true>{})
+             : redo(Rescaling<true, false, true, false>{});
     }
   });
 }

@@ -25,6 +25,7 @@ namespace {
 
 constexpr Microkernels assemble() {
   Microkernels micro{};
+  micro.vector_bytes = kVectorBytes;
   micro.pack_bools = pack_bools;
   micro.pack_signs[1] = pack_signs<2>;
   micro.pack_signs[2] = pack_signs<4>;

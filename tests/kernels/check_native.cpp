@@ -282,6 +282,69 @@ void check_bop(int64_t rows, int64_t depth, int64_t length) {
   moment.for_each([&](int64_t i, int64_t j) { CHECK(moment(i, j) == old_moment(i, j)); });
 }
 
+// Runs of young entries, of one short length or of any. Every number is exact in float32.
+void check_young(int64_t size) {
+  constexpr float kTerms[3][4] = {{1, 1, 0, 0}, {2, 2, 1, 0.5}, {4, 4, 2, 0.25}};
+  const float* terms = kTerms[0];
+  std::vector<int32_t> list, cohorts(size);
+  const int64_t width = below(4);
+  for (int64_t at = 0, count; at + (count = width ? width : size_up_to(1100)) <= size;
+       at += count) {
+    const int32_t cohort = below(3);
+    if (cohort) list.insert(list.end(), {int32_t(at), int32_t(count), cohort});
+    std::fill_n(&cohorts[at], count, cohort);
+  }
+  list.insert(list.end(), {int32_t(size - 1), 2, 1, int32_t(size), 1, 3});  // To be skipped.
+  const int64_t runs[] = {int64_t(list.data()), 4, 2, int64_t(list.size() / 3), 3, 3, 1};
+  const Matrix<float> start(1, size, true), mean(1, size, true), ones(1, size, true);
+  ones.for_each([&](int64_t, int64_t i) { ones(0, i) = 1; });
+  const auto check = [&](auto run, auto expected) {
+    const auto values = start.copy();
+    CHECK(run(values) == kOk);
+    for (int64_t i = 0; i < size; ++i) {
+      CHECK(values(0, i) == expected(start(0, i), mean(0, i), kTerms[cohorts[i]], cohorts[i] > 0));
+    }
+  };
+  check([&](FgTensor to) { return fg_copy_young(to, mean, size, runs, terms, 3, threads()); },
+        [](float x, float m, const float*, bool young) { return young ? m : x; });
+  check(
+      [&](FgTensor to) {
+        return fg_redo_young(to, mean, ones, nullptr, nullptr, size, runs, terms, 3, 2, 0, 1,
+                             threads());
+      },
+      [](float x, float m, const float* t, bool) { return x + m - m / t[0]; });
+  check(
+      [&](FgTensor to) {
+        return fg_redo_young(to, mean, ones, ones, mean, size, runs, terms, 3, 2, 1, 1, threads());
+      },
+      [](float x, float m, const float* t, bool) { return x + m - (m + t[2] * (1 + m)) / t[0]; });
+  check(
+      [&](FgTensor to) {
+        return fg_redo_averaged(to, ones.copy(), mean, size, runs, terms, 3, threads());
+      },
+      [](float x, float m, const float* t, bool young) {
+        return young ? x + t[0] * x + t[1] * m : x;
+      });
+  const float constants[] = {1, 0, 0, 0, 0, 0, 0};
+  const auto step = [&](FgTensor to, int rule) {
+    return fg_step_young(to, mean, ones.copy(), ones.copy(), ones.copy(), size, runs, terms, 3,
+                         rule, constants, size % 8, threads());
+  };
+  if (fg_can_step_young()) {
+    for (int rule = 0; rule < 3; ++rule) CHECK(step(start.copy(), rule) == kOk);
+    check([&](FgTensor to) { return step(to, 3); },
+          [](float x, float m, const float* t, bool) { return x * t[2] + t[0] * m; });
+    check([&](FgTensor to) { return step(to, 5); },
+          [](float x, float m, const float* t, bool) { return x + t[0] * m * t[1]; });
+  }
+  check(
+      [&](FgTensor to) {
+        return fg_copy_large(reinterpret_cast<uint8_t*>(to[0]),
+                             reinterpret_cast<uint8_t*>(&mean(0, 0)), 4 * size, threads());
+      },
+      [](float, float m, const float*, bool) { return m; });
+}
+
 void check_all(int64_t rows, int64_t depth, int64_t length) {
   check_elementwise(rows, length);
   check_layout(rows, length);
@@ -427,6 +490,7 @@ int main(int argc, char** argv) {
     CHECK(fg_select_path(path) == kOk);
     for (int round = 0; round < std::atoi(argv[1]); ++round) {
       check_all(size_up_to(40), size_up_to(140), size_up_to(900));
+      check_young(size_up_to(round % 8 ? 3000 : 140000));
       check_dense(size_up_to(40), size_up_to(300), size_up_to(70));
       check_conv(1 + below(2), size_up_to(70), size_up_to(40));
       check_conv(size_up_to(70), 1 + below(2), 1 + below(2));

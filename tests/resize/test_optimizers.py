@@ -260,15 +260,16 @@ def test_the_native_loop_follows_the_gradients_sign(kind, maximize):
     grown.check()
 
 
-def test_the_native_loop_skips_runs_that_are_out_of_range():
-    values, ones = torch.zeros(6), torch.ones(6)
+@pytest.mark.parametrize("size", [6, 600])  # Many runs for their size are swept.
+def test_the_native_loop_skips_runs_that_are_out_of_range(size):
+    values, ones = torch.zeros(size), torch.ones(size)
     runs = torch.tensor(
-        [[-1, 2, 1], [5, 2, 1], [0, 2**31 - 1, 1], [0, 1, 2], [0, 1, -1], [3, 2, 1]]
+        [[-1, 2, 1], [0, 2**31 - 1, 1], [0, 1, 2], [0, 1, -1], [3, 2, 1], [size - 1, 2, 1]]
     )
     terms = np.array([[1, 2], [0, 0]])
     assert redo_young_((values, ones, ones, None), lambda: runs, terms, 1.0, True)
     assert not redo_young_((values, ones[:5], ones, None), lambda: runs, terms, 1.0, True)
-    assert values.tolist() == [0, 0, 0, 0.5, 0.5, 0]
+    assert values.tolist() == [0, 0, 0, 0.5, 0.5] + [0] * (size - 5)
 
 
 def test_ages_past_the_range_of_int16():

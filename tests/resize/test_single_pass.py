@@ -17,6 +17,15 @@ QUICK = {name: ELEMENTWISE[name] for name in (*NAMES, "ASGD-foreach")} | {
     "Adam-forgetful": partial(optim.Adam, betas=(0.3, 0.9), fused=True),
     "ASGD-decay": partial(optim.ASGD, weight_decay=0.2, maximize=True),
 }
+UNFUSED = {
+    "Adam": optim.Adam,
+    "Adam-options": partial(optim.Adam, betas=(0.3, 0.9), weight_decay=0.2, amsgrad=True),
+    "AdamW": partial(optim.AdamW, maximize=True),
+    "Adamax": partial(optim.Adamax, weight_decay=0.2),
+    "Adagrad": partial(optim.Adagrad, lr_decay=0.1, weight_decay=0.2, maximize=True),
+}
+for name, make in UNFUSED.items():
+    QUICK[name], QUICK[f"{name}-foreach"] = make, partial(make, foreach=True)
 quick = pytest.mark.parametrize("make", QUICK.values(), ids=QUICK)
 
 
@@ -31,7 +40,7 @@ def with_young_rows(make, shape=(5, 3)):
 
 
 @quick
-@pytest.mark.parametrize("shape", [(47, 1), (23_005, 3), (9, 301)])
+@pytest.mark.parametrize("shape", [(47, 1), (70_001, 1), (3_001, 2), (23_005, 3), (9, 301)])
 @pytest.mark.parametrize("matched", [True, False])
 def test_old_rows_have_torchs_bits_and_young_ones_start_fresh(make, shape, matched, monkeypatch):
     if not matched:
@@ -54,13 +63,39 @@ def test_old_rows_have_torchs_bits_and_young_ones_start_fresh(make, shape, match
 
 @quick
 @pytest.mark.skipif(
-    platform.system() != "Linux" or torch.backends.cpu.get_cpu_capability() != "AVX2",
+    platform.system() != "Linux" or "AVX" not in torch.backends.cpu.get_cpu_capability(),
     reason="Only this build of torch is known to round as the loops do.",
 )
 def test_the_loops_match_torch_and_so_are_used(make):
     weight, optimizer, *_ = with_young_rows(make)
     (group,) = optimizer.param_groups
     assert single_pass.prepare(algorithm(optimizer), group, weight, optimizer.state[weight])
+
+
+@quick
+def test_channels_last_weights(make):
+    weight = nn.Parameter(torch.randn(6, 5, 1, 3).contiguous(memory_format=torch.channels_last))
+    optimizer = train(make([weight]), 4)
+    twin, twins = copy.deepcopy((weight, optimizer))
+    fg.reset_state(weight, [1], dim=1, optimizer=optimizer)
+    fresh = nn.Parameter(weight.detach()[:, 1].clone())
+    own = make([fresh])
+    for _ in range(3):
+        gradient = torch.randn_like(weight)
+        step(optimizer, (weight, gradient))
+        step(twins, (twin, gradient))
+        step(own, (fresh, gradient[:, 1].contiguous()))
+    assert torch.equal(weight[:, [0, 2, 3, 4]], twin[:, [0, 2, 3, 4]])
+    torch.testing.assert_close(weight[:, 1], fresh)
+
+
+def test_a_sweep_leaves_old_entries_whose_state_is_not_finite():
+    weight, optimizer, twins, young = with_young_rows(optim.RAdam, (500, 1))
+    twin = twins.param_groups[0]["params"][0]
+    gradient = torch.randn(500, 1).masked_fill(~young[:, None], 1e30)
+    step(optimizer, (weight, gradient))
+    step(twins, (twin, gradient))
+    assert torch.equal(weight[~young], twin[~young])
 
 
 def test_a_step_that_fails_loses_nothing():

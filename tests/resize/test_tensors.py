@@ -341,3 +341,15 @@ def test_bytes_that_could_be_a_mask_or_indices_are_refused():
         fg.shrink(weight, torch.tensor([1, 0, 0], dtype=torch.uint8))
     fg.shrink(weight, torch.tensor([1, 0], dtype=torch.uint8))
     assert weight.tolist() == [[4, 5]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8, torch.complex64])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_large_tensors_keep_their_entries(dtype, dim):
+    values = torch.randint(100, (400_002, 3)).to(dtype)
+    values = values * 1j if dtype.is_complex else values
+    for tensor in (values.clone(), values.clone()[1:], values.clone().conj()):
+        before = tensor.clone()
+        fg.grow(tensor, torch.ones_like(tensor.narrow(dim, 0, 1)), dim=dim)
+        assert torch.equal(tensor.narrow(dim, 0, before.shape[dim]), before)
+        assert (tensor.select(dim, -1) == 1).all()

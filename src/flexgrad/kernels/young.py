@@ -21,6 +21,7 @@ _redo_young = bind("fg_redo_young", "TTTTTlTTlddii")
 _redo_averaged = bind("fg_redo_averaged", "TTTlTTli")
 _copy_young = bind("fg_copy_young", "TTlTTli")
 _step_young = bind("fg_step_young", "TTTTTlTTliTli")
+_CAN_STEP = bool(_library.fg_can_step_young())
 
 Runs = Callable[[], Tensor]
 
@@ -33,28 +34,34 @@ class Rule(IntEnum):
     ADAGRAD = 2  # Then eps.
     ASGD = 3
     ASGD_FOREACH = 4  # Then lambd.
+    QUOTIENT = 5  # Then eps. Only the last move of a step, on (values, numerator, spread).
 
 
-def stepper(
-    rule: Rule, tensors: Sequence[Tensor | None], runs: Runs
-) -> Callable[[Any, Sequence[float], int], None] | None:
-    """A function of (terms, constants, lanes) that steps (values, gradient, *states) in one pass.
+def can_step(tensors: Sequence[Any]) -> bool:
+    """Whether `step_` takes these tensors, and any others that elementwise ops make of them."""
+    return _CAN_STEP and all(isinstance(t, Tensor) for t in tensors) and _fit(tensors)
+
+
+def step_(
+    rule: Rule,
+    tensors: Sequence[Any],
+    runs: Tensor,
+    terms: Any,
+    constants: Sequence[float],
+    lanes: int,
+) -> None:
+    """Step (values, gradient, *states) in one pass.
 
     The entries past the last multiple of `lanes` round as in torch's scalar loop.
     """
     count = 2 + {Rule.ADAM: 2, Rule.AMSGRAD: 3}.get(rule, 1)
-    complete = len(tensors) == count and all(tensor is not None for tensor in tensors)
-    memory = complete and _library.fg_can_step_young() and _memory([*tensors, None, None][:5], runs)
-    if not memory:
-        return None
-    held = [t for t in tensors if t is not None]  # `memory` has only their addresses.
-
-    def step(terms: Any, constants: Sequence[float], lanes: int) -> None:
-        numbers = struct.pack("7f", *constants, *[0] * (7 - len(constants)))
-        _run(_step_young, memory, terms, rule, numbers, held[0].numel() % max(lanes, 1))
-        torch.autograd.graph.increment_version([held[0], *held[2:]])
-
-    return step
+    memory = (
+        _CAN_STEP and len(tensors) == count and _memory([*tensors, None, None][:5], lambda: runs)
+    )
+    numbers = struct.pack("7f", *constants, *[0] * (7 - len(constants)))
+    if not _run(_step_young, memory, terms, rule, numbers, tensors[0].numel() % max(lanes, 1)):
+        raise RuntimeError("A parameter or its state changed its layout during `step`.")
+    torch.autograd.graph.increment_version([tensors[0], *tensors[2:]])
 
 
 def redo_young_(
@@ -122,12 +129,16 @@ def _fit(tensors: Sequence[Tensor]) -> bool:
         t.dtype == torch.float32 and not t.is_sparse and can_skip_dispatcher(t) for t in tensors
     ):
         return False
-    layout = values.shape, values.stride()
-    return (
-        0 < values.numel() < 2**31
-        and all((t.shape, t.stride()) == layout for t in others)
-        and (values.is_contiguous() or _is_dense(values))
-    )
+    shape = values.shape
+    if not (0 < values.numel() < 2**31 and all(t.shape == shape for t in others)):
+        return False
+    if values.is_contiguous():
+        return all(t.is_contiguous() for t in others)
+    return _is_dense(values) and all(_strides(t) == _strides(values) for t in others)
+
+
+def _strides(tensor: Tensor) -> list[int]:
+    return [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -20,6 +20,8 @@ Before = Tensor | list[Tensor] | None  # For the native loop, or for each piece.
 
 def remember(algorithm: str, group: Group, param: Tensor, state: State) -> Before:
     """The young values, if the step is about to mix them into a gradient that `correct` needs."""
+    if param.grad is not None and param.grad.is_sparse:
+        param.grad = param.grad.coalesce()  # Once, for both the step and its correction.
     decays = group.get("weight_decay") and not group.get("decoupled_weight_decay")
     if not (decays and algorithm in ("Adagrad", "NAdam")):
         return None

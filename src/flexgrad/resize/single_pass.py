@@ -1,5 +1,5 @@
-"""Fused Adam, fused Adagrad and ASGD step so quickly that a second pass over young entries would
-double their time. So a native loop takes the whole step, with each entry's own age.
+"""Adam, Adamax, Adagrad and ASGD step so quickly that a second pass over young entries could
+double their time. So a native loop makes the move itself, with each entry's own age.
 
 Old entries must get torch's very bits, which depend on how torch was compiled. A loop is used
 only once it has matched the installed torch on a sample.
@@ -16,43 +16,40 @@ import torch
 from torch import Tensor, optim
 
 from .. import _torch
-from ..kernels.young import Rule, stepper
+from ..kernels.young import Rule, can_step, step_
 from . import averages, corrections
 from .ages import AGES, Ages
 from .pieces import Plan, plan_for
 from .states import Group, State
+from .unfused import QUOTIENTS
 
 Step = Callable[[dict[Any, Any]], None]
 
 _STATES = {
-    Rule.ADAM: ("exp_avg", "exp_avg_sq"),
-    Rule.AMSGRAD: ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
-    Rule.ADAGRAD: ("sum",),
-    Rule.ASGD: ("ax",),
-    Rule.ASGD_FOREACH: ("ax",),
+    "Adam": ("exp_avg", "exp_avg_sq"),
+    "Adamax": ("exp_avg", "exp_inf"),
+    "Adagrad": ("sum",),
+    "ASGD": ("ax",),
 }
+_SERVED = optim.Adam, optim.AdamW, optim.Adamax, optim.Adagrad, optim.ASGD
+# The options that choose among torch's ways of stepping.
+_SWITCHES = "fused", "foreach", "amsgrad", "decoupled_weight_decay"
 
 
 def may_serve(optimizer: optim.Optimizer) -> bool:
     """A subclass may change any part of a step, and with `grad_scale` it writes to the gradient."""
-    kind = type(optimizer)
-    fusable = kind in (optim.Adam, optim.AdamW, optim.Adagrad)
-    quick = kind is optim.ASGD or (fusable and any(g["fused"] for g in optimizer.param_groups))
-    return quick and getattr(optimizer, "grad_scale", None) is None
+    return type(optimizer) in _SERVED and getattr(optimizer, "grad_scale", None) is None
 
 
 def prepare(algorithm: str, group: Group, param: Tensor, state: State) -> Step | None:
     """The parameter's whole step, if a loop can take it. Its argument lasts for one step."""
-    rule = _rule(algorithm, group)
-    step = None if rule is None else _step(rule, algorithm, group, param, state)
-    if rule is None or step is None:
+    if (step := _step(algorithm, group, param, state)) is None:
         return None
     lanes = _matching_lanes(
-        rule,
         algorithm,
+        tuple([name for name in _SWITCHES if group.get(name)]),
         bool(group["weight_decay"]),
-        bool(group.get("decoupled_weight_decay")),
-        algorithm == "Adam" and float(group["betas"][0]) > 0.5,
+        "betas" in group and float(group["betas"][0]) > 0.5,
     )
     return functools.partial(step, lanes) if lanes else None
 
@@ -60,29 +57,35 @@ def prepare(algorithm: str, group: Group, param: Tensor, state: State) -> Step |
 def _rule(algorithm: str, group: Group) -> Rule | None:
     if group.get("capturable") or group.get("differentiable"):
         return None
+    if group.get("fused"):
+        return Rule.ADAGRAD if algorithm == "Adagrad" else Rule(bool(group["amsgrad"]))
+    if not all(isinstance(n, (int, float)) for n in (group["lr"], *group.get("betas", ()))):
+        return None  # torch would work out the rates in another precision.
     if algorithm == "ASGD":
-        if isinstance(group["lr"], Tensor):
-            return None
         return Rule.ASGD_FOREACH if group["foreach"] else Rule.ASGD
-    if not group["fused"]:
-        return None
-    return Rule.ADAGRAD if algorithm == "Adagrad" else Rule(bool(group["amsgrad"]))
+    return Rule.QUOTIENT
 
 
 def _step(
-    rule: Rule, algorithm: str, group: Group, param: Tensor, state: State
+    algorithm: str, group: Group, param: Tensor, state: State
 ) -> Callable[[int, dict[Any, Any]], None] | None:
-    plan = plan_for(state, param)
-    loop = stepper(rule, [param, param.grad, *map(state.get, _STATES[rule])], lambda: plan.runs)
-    if loop is None:
+    names = _STATES[algorithm] + ("max_exp_avg_sq",) * bool(group.get("amsgrad"))
+    rule, tensors = _rule(algorithm, group), [param, param.grad, *map(state.get, names)]
+    if rule is None or not can_step(tensors):
         return None
+    plan = plan_for(state, param)
 
     def step(lanes: int, shared: dict[Any, Any]) -> None:
         key = rule, id(group), float(state["step"].add_(1)), plan.births.tobytes()
-        if key not in shared or algorithm == "ASGD":  # Its rates are part of the state.
-            shared[key] = _NUMBERS[algorithm](group, state, plan)
-        terms, constants = shared[key]
-        loop(terms, (-1 if group["maximize"] else 1, *constants), lanes)
+        if rule == Rule.QUOTIENT:
+            *operands, terms, eps = QUOTIENTS[algorithm](group, param, state, plan.ages(state))
+            step_(rule, [param, *operands], plan.runs, terms, (1, 0, eps), lanes)
+        else:
+            if key not in shared or algorithm == "ASGD":  # Its rates are part of the state.
+                shared[key] = _NUMBERS[algorithm](group, state, plan)
+            terms, constants = shared[key]
+            constants = -1 if group["maximize"] else 1, *constants
+            step_(rule, tensors, plan.runs, terms, constants, lanes)
         corrections.retire(algorithm, group, param, state, plan)
 
     return step
@@ -117,24 +120,15 @@ _NUMBERS = {"Adam": _adam, "Adagrad": _adagrad, "ASGD": _asgd}
 
 @functools.cache
 @torch.no_grad()
-def _matching_lanes(rule: Rule, algorithm: str, decays: bool, decoupled: bool, slow: bool) -> int:
+def _matching_lanes(algorithm: str, switches: tuple[str, ...], decays: bool, slow: bool) -> int:
     """The width of torch's vectors, if the loop repeats torch's steps bit for bit, or else 0."""
-    options: dict[str, Any] = {
-        "Adam": {
-            "fused": True,
-            "betas": (0.87 if slow else 0.37, 0.77),
-            "amsgrad": rule == Rule.AMSGRAD,
-            "decoupled_weight_decay": decoupled,
-        },
-        "Adagrad": {"fused": True, "lr_decay": 0.13},
-        "ASGD": {"foreach": rule == Rule.ASGD_FOREACH, "lambd": 0.31, "t0": 3},
-    }
+    options: dict[str, Any] = {"Adagrad": {"lr_decay": 0.13}, "ASGD": {"lambd": 0.31, "t0": 3}}
+    own = options.get(algorithm, {"betas": (0.87 if slow else 0.37, 0.77)})
     start, *gradients = torch.from_numpy(np.random.default_rng(0).normal(size=(25, 63))).float()
     param = start.clone()
-    stock = getattr(optim, algorithm)(
-        [param], 0.17, weight_decay=0.7 * decays, **options[algorithm]
-    )
+    stock = getattr(optim, algorithm)([param], 0.17, weight_decay=0.7 * decays, **own)
     (group,) = stock.param_groups
+    group.update(dict.fromkeys(switches, True))
     states = defaultdict(dict, stock.state)
     history = []
     for param.grad in gradients:
@@ -146,7 +140,7 @@ def _matching_lanes(rule: Rule, algorithm: str, decays: bool, decoupled: bool, s
         state: State = {key: t.clone() for key, t in history[0][1].items()}
         for ours.grad, (values, expected) in zip(gradients[1:], history[1:], strict=True):
             state[AGES] = Ages({0: torch.zeros_like(ours, dtype=torch.int16)}, {})
-            if (step := _step(rule, algorithm, group, ours, state)) is None:
+            if (step := _step(algorithm, group, ours, state)) is None:
                 return False
             step(lanes, {})
             if not (ours.equal(values) and all(t.equal(state[k]) for k, t in expected.items())):
