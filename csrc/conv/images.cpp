@@ -12,8 +12,14 @@ class BitWriter {
   }
 
   // A null row gives clear bits.
-  void append(const uint8_t* row, int64_t first, int64_t bits) {
-    for (int64_t done = 0; done < bits; done += 32) {
+  [[gnu::always_inline]] void append(const uint8_t* row, int64_t first, int64_t bits) {
+    int64_t done = 0;
+    for (; first % 8 == 0 && done + 64 <= bits; done += 64, words_ += 2) {
+      const uint64_t next = row ? load<uint64_t>(row + ((first + done) >> 3)) : 0;
+      store(words_, pending_ | next << held_);
+      pending_ = next >> 1 >> (63 - held_);
+    }
+    for (; done < bits; done += 32) {
       const int64_t count = lesser(32, bits - done);
       if (row) pending_ |= load_bits(row, first + done, count) << held_;
       held_ += count;
