@@ -2,13 +2,14 @@ import copy
 import platform
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from resize_support import ELEMENTWISE, snapshot, step, train
 from torch import nn, optim
 
 import flexgrad as fg
-from flexgrad.resize import single_pass
+from flexgrad.resize import census, single_pass
 from flexgrad.resize.ages import AGES
 from flexgrad.resize.states import algorithm
 
@@ -108,6 +109,44 @@ def test_a_step_that_fails_loses_nothing():
             optimizer.step(closure)
     assert weight.grad is gradient and snapshot(weight) == before
     assert train(optimizer, 1).state[weight]["step"] == 5 and AGES in optimizer.state[weight]
+
+
+def test_a_late_hook_sets_the_rate_once_nothing_is_young():
+    weight, optimizer, _, young = with_young_rows(optim.Adam)
+    fg.shrink(weight, young, optimizer=train(optimizer, 1))
+    train(optimizer, 1).register_step_pre_hook(lambda o, *_: o.param_groups[0].update(lr=0.0))
+    before = weight.detach().clone()
+    train(optimizer, 1)
+    assert torch.equal(weight, before)
+
+
+def test_edits_inside_steps_do_not_search_the_heap_for_the_stand_in(monkeypatch):
+    weight, optimizer, *_ = with_young_rows(optim.Adam)
+    closure = partial(fg.grow, weight, 1, optimizer=optimizer)
+    optimizer.step(closure)
+    monkeypatch.setattr(census, "_search_heap", lambda: pytest.fail("The heap was searched."))
+    for _ in range(3):
+        optimizer.step(closure)
+
+
+@pytest.mark.filterwarnings("ignore:.*duplicate parameters")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda params: optim.Adam(params * 2),
+        lambda params: optim.Adam(params * 2, fused=True),
+        lambda params: optim.ASGD(params * 2),
+        partial(optim.Adagrad, lr=0.13, lr_decay=np.float32(0.3)),
+        partial(optim.Adagrad, lr=0.13, lr_decay=torch.tensor(0.3)),
+    ],
+)
+def test_old_rows_keep_their_bits_with_duplicates_or_unusual_numbers(make):
+    weight, optimizer, twins, young = with_young_rows(make, (500, 3))
+    twin = twins.param_groups[0]["params"][0]
+    for gradient in torch.randn(12, 500, 3):
+        step(optimizer, (weight, gradient))
+        step(twins, (twin, gradient))
+    assert torch.equal(weight[~young], twin[~young])
 
 
 def test_backward_notices_the_step():

@@ -28,9 +28,13 @@ def watch_steps() -> None:
     register_optimizer_step_pre_hook(_on_step)
 
 
+def note(optimizer: Optimizer) -> None:
+    _known.add(optimizer)
+
+
 @_torch.never_compiled
 def _on_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    _known.add(optimizer)
+    note(optimizer)
     for callback in before_step:
         callback(optimizer)
 

@@ -53,7 +53,7 @@ def _radam(group: Group, age: np.ndarray) -> list[np.ndarray]:
 
 
 def _adagrad(group: Group, age: np.ndarray) -> list[np.ndarray]:
-    scale = 1 + (age - 1) * group["lr_decay"]
+    scale = 1 + (age - 1) * float(group["lr_decay"])
     return [scale, scale * group["eps"], np.ones_like(age)]
 
 

@@ -8,7 +8,7 @@ only once it has matched the installed torch on a sample.
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ _STATES = {
 _SERVED = optim.Adam, optim.AdamW, optim.Adamax, optim.Adagrad, optim.ASGD
 # The options that choose among torch's ways of stepping.
 _SWITCHES = "fused", "foreach", "amsgrad", "decoupled_weight_decay"
+_COEFFICIENTS = "weight_decay", "lr_decay", "lambd", "alpha", "t0"
 
 
 def may_serve(optimizer: optim.Optimizer) -> bool:
@@ -54,13 +55,20 @@ def prepare(algorithm: str, group: Group, param: Tensor, state: State) -> Step |
     return functools.partial(step, lanes) if lanes else None
 
 
+def _are_python_numbers(options: Iterable[Any]) -> bool:
+    """With a tensor or a NumPy float32, torch would work out the rates in another precision."""
+    return all(isinstance(option, (int, float)) for option in options)
+
+
 def _rule(algorithm: str, group: Group) -> Rule | None:
     if group.get("capturable") or group.get("differentiable"):
         return None
+    if not _are_python_numbers(group.get(name, 0) for name in _COEFFICIENTS):
+        return None
     if group.get("fused"):
         return Rule.ADAGRAD if algorithm == "Adagrad" else Rule(bool(group["amsgrad"]))
-    if not all(isinstance(n, (int, float)) for n in (group["lr"], *group.get("betas", ()))):
-        return None  # torch would work out the rates in another precision.
+    if not _are_python_numbers((group["lr"], *group.get("betas", ()))):
+        return None
     if algorithm == "ASGD":
         return Rule.ASGD_FOREACH if group["foreach"] else Rule.ASGD
     return Rule.QUOTIENT

@@ -1,6 +1,7 @@
 """The hooks around `optimizer.step`: refuse stale state, and give young entries their own age."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,8 @@ from .states import Group, algorithm, members
 
 # What each `step` call in progress keeps for its end. A subclass's call nests its base's.
 _pending: weakref.WeakKeyDictionary[Optimizer, list[Any]] = weakref.WeakKeyDictionary()
+# These keep their hooks when nothing is young any more, for a closure that makes an edit.
+_hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -28,7 +31,8 @@ def _inspect(optimizer: Optimizer) -> None:
             if STALE in state and any(param is p for p, _ in members(optimizer)):
                 raise stale_error(optimizer, param)
             young = young or AGES in state
-    if young and not _wraps_another(optimizer):
+    if (young and not _wraps_another(optimizer)) or optimizer in _hooked:
+        _hooked.add(optimizer)
         # Set at every step, to stay inside any hook that the user has added since.
         corrected = algorithm(optimizer) in CORRECTED
         _torch.hook_just_before_step(optimizer, _prepare if corrected else _step_shadows)
@@ -77,6 +81,7 @@ def _divert(optimizer: Optimizer, args: Any, kwargs: Any, compiled: bool) -> Cal
     if not compiled and single_pass.may_serve(optimizer):
         stand_in = object.__new__(type(optimizer))
         vars(stand_in).update(vars(optimizer))
+        census.note(stand_in)  # Or each edit inside the step would search the heap for it.
         args = (stand_in, *args[1:])
     return _once_gradients_exist(lambda: _share_out(optimizer, stand_in), args, kwargs)
 
@@ -85,9 +90,12 @@ def _share_out(optimizer: Optimizer, stand_in: Optimizer | None) -> None:
     """Decide how each young parameter steps, and keep what its correction will need."""
     name = algorithm(optimizer)
     passes, kept = {}, {}
-    for group, param in _young(optimizer):
+    young = _young(optimizer)
+    listings = Counter(id(param) for _, param in young)  # torch steps a parameter once for each.
+    for group, param in young:
         state = optimizer.state[param]
-        if stand_in is not None and (step := single_pass.prepare(name, group, param, state)):
+        may_pass = stand_in is not None and listings[id(param)] == 1
+        if may_pass and (step := single_pass.prepare(name, group, param, state)):
             passes[id(param)] = step
         else:
             with torch.no_grad():
