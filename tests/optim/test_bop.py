@@ -69,3 +69,20 @@ def test_the_moment_of_a_half_model_loads_unrounded():
 def test_bad_options(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         fg.optim.Bop([pair(3)[0]], **options)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("step", None), ("scale", None), ("scale", torch.ones(3, 1)), ("moment", [0.0])],
+)
+def test_a_damaged_state_is_refused_at_the_load(key, value):
+    weight, _ = pair(4, 70, kind="signs")
+    optimizer = fg.optim.Bop([weight], state_dtype=torch.int8)
+    weight.grad = torch.randn(4, 70)
+    optimizer.step()
+    kept, saved = optimizer.state[weight], copy.deepcopy(optimizer.state_dict())
+    state = {**saved["state"][0], key: value}
+    saved["state"][0] = {name: part for name, part in state.items() if part is not None}
+    with pytest.raises(ValueError, match=f"no Bop {key}"):
+        optimizer.load_state_dict(saved)
+    assert optimizer.state[weight] is kept

@@ -29,13 +29,28 @@ def _new_state(parameter: Packed, dtype: torch.dtype) -> dict[str, Any]:
     state = {"step": 0, "moment": torch.zeros_like(parameter, dtype=dtype)}
     if dtype == torch.int8:
         part = local(parameter)
-        own, shape = (
-            [1 if dim == part.packed_dim else n for dim, n in enumerate(tensor.shape)]
-            for tensor in (part, parameter)
-        )
-        scale = torch.zeros(own, dtype=torch.float32, device=part.device)
-        state["scale"] = placed_like(scale, parameter, shape)
+        scale = torch.zeros(_scale_shape(part), dtype=torch.float32, device=part.device)
+        state["scale"] = placed_like(scale, parameter, _scale_shape(parameter))
     return state
+
+
+def _scale_shape(parameter: Packed) -> list[int]:
+    packed_dim = local(parameter).packed_dim
+    return [1 if dim == packed_dim else size for dim, size in enumerate(parameter.shape)]
+
+
+def _check_loaded(state: dict[str, Any], parameter: Packed) -> None:
+    shapes = {"moment": list(parameter.shape)}
+    if getattr(state.get("moment"), "dtype", None) == torch.int8:
+        shapes["scale"] = _scale_shape(parameter)
+    for key, shape in shapes.items():
+        if not isinstance(state.get(key), Tensor) or list(state[key].shape) != shape:
+            raise ValueError(
+                f"`state_dict` has no Bop {key} that fits the shape {tuple(parameter.shape)}. "
+                "Load it into a model of the sizes that it was saved from."
+            )
+    if "step" not in state:
+        raise ValueError("`state_dict` has no Bop step count. Pass what `Bop.state_dict()` gave.")
 
 
 @torch.no_grad()
@@ -206,11 +221,7 @@ class Bop(NoticesGradScaler, Optimizer):
             if state_dict["state"].get(index)
         }
         for parameter, state in states.items():
-            if "moment" not in state or state["moment"].shape != parameter.shape:
-                raise ValueError(
-                    f"`state_dict` has no Bop moment that fits the shape {tuple(parameter.shape)}. "
-                    "Load it into a model of the sizes that it was saved from."
-                )
+            _check_loaded(state, parameter)
         # The stock load would cast every tensor to its parameter's dtype, so it gets none.
         super().load_state_dict({**state_dict, "state": {}})
         for parameter, state in states.items():
