@@ -161,7 +161,7 @@ void check_layout(int64_t rows, int64_t length) {
 
   // A view with an inner dim of stride 0 to 3, first or last, that often ends on the last bit.
   const int64_t total = rows * length, step = below(2) ? 1 : below(4);
-  const int64_t inner = size_up_to((total - 1) / std::max<int64_t>(step, 1) + 1);
+  const int64_t inner = size_up_to(step ? (total - 1) / step + 1 : 70);
   const int64_t span = (inner - 1) * step + 1, jump = span + below(9);
   const int64_t outer = size_up_to((total - span) / jump + 1);
   const int64_t room = total - span - (outer - 1) * jump,
