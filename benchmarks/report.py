@@ -1,9 +1,11 @@
 """Run the benchmarks beside their peers, and rewrite the table and the chart in the manual."""
 
+import itertools
 import re
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -87,6 +89,23 @@ WORKS = [
 ]
 
 
+def middle_runs(passes: int = 3) -> dict[str, list[dict[str, float]]]:
+    """Of passes that lie minutes apart, each work's middle one for each number of threads."""
+    runs = defaultdict(list)
+    for _, work, threads in itertools.product(range(passes), WORKS, THREADS):
+        torch.set_num_threads(threads)
+        runs[work.name, threads].append(work.measure())
+        print(f"{work.name}, threads: {threads}: {gain(runs[work.name, threads][-1]):.3g}×")
+    return {
+        work.name: [sorted(runs[work.name, threads], key=gain)[passes // 2] for threads in THREADS]
+        for work in WORKS
+    }
+
+
+def gain(run: dict[str, float]) -> float:
+    return run["float32"] / run["flexgrad"]
+
+
 def ratios(runs: list[dict[str, float]], name: str) -> str:
     if name not in runs[0]:
         return ""
@@ -103,7 +122,7 @@ def peak_rates() -> list[float]:
 def draw(results: dict[str, list[dict[str, float]]], targets: dict[str, float]) -> None:
     figure, axes = plt.subplots(figsize=(8, 4.6), layout="constrained")
     for place, threads in enumerate(THREADS):
-        gains = [runs[place]["float32"] / runs[place]["flexgrad"] for runs in results.values()]
+        gains = [gain(runs[place]) for runs in results.values()]
         rows = [row + 0.38 * place - 0.19 for row in range(len(gains))]
         bars = axes.barh(
             rows, [gain - 1 for gain in gains], 0.36, left=1, label=f"threads: {threads}"
@@ -121,18 +140,15 @@ def draw(results: dict[str, list[dict[str, float]]], targets: dict[str, float]) 
 
 
 def main() -> None:
-    results: dict[str, list[dict[str, float]]] = {}
+    results = middle_runs()
     targets = {work.name: work.targets[fg.kernel_path() == "avx512"] for work in WORKS}
     lines = [
         f"| Work | flexgrad | Target | Time, ms | {' | '.join(PEERS)} |",
         "|---" * (4 + len(PEERS)) + "|",
     ]
     for work in WORKS:
-        runs = results[work.name] = []
-        for threads in THREADS:
-            torch.set_num_threads(threads)
-            runs.append(work.measure())
-        missed = any(run["float32"] / run["flexgrad"] < targets[work.name] for run in runs)
+        runs = results[work.name]
+        missed = any(gain(run) < targets[work.name] for run in runs)
         cells = [
             *(work.name, f"**{ratios(runs, 'flexgrad')}**"),
             f"{targets[work.name]:.2g}" + ", missed" * missed,
