@@ -18,6 +18,7 @@ add_library(flexgrad_kernels SHARED
   csrc/layout.cpp
   csrc/packed_matmul.cpp
   csrc/parallel.cpp
+  csrc/patterns.cpp
   csrc/shortcuts.cpp
   csrc/young.cpp
   csrc/young_step.cpp

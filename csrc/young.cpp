@@ -4,8 +4,7 @@
 namespace flexgrad {
 namespace {
 
-constexpr int kAhead = 8;    // Runs between a prefetch and its use.
-constexpr int kRunCost = 8;  // In entries of a sweep.
+constexpr int kAhead = 8;  // Runs between a prefetch and its use.
 
 // The four numbers of each lane's cohort.
 template <class Lanes>
@@ -168,9 +167,15 @@ void redo_runs(const Rule rule, const Runs runs) {
   const Terms taken = in_all_lanes(runs.terms_of(0));
   for (const Run* run = runs.first; run < runs.last; ++run) {
     switch (run->count) {
-      case 1: run = redo_short<1>(rule, runs, run); break;
-      case 2: run = redo_short<2>(rule, runs, run); break;
-      case 3: run = redo_short<3>(rule, runs, run); break;
+      case 1:
+        run = redo_short<1>(rule, runs, run);
+        break;
+      case 2:
+        run = redo_short<2>(rule, runs, run);
+        break;
+      case 3:
+        run = redo_short<3>(rule, runs, run);
+        break;
     }
     if (run == runs.last) return;
     if (!runs.fits(*run)) continue;
@@ -206,18 +211,17 @@ void redo_on_threads(const Rule& rule, const Runs& all, int threads) {
 using namespace flexgrad;
 
 int fg_redo_young(FgTensor values, FgTensor mean, FgTensor second, FgTensor gradient,
-                  FgTensor before, int64_t size, FgTensor runs_, const float* terms,
-                  int64_t cohorts, double lr, double decay, int root, int threads) {
+                  FgTensor before, int64_t size, FgTensor places, const float* terms,
+                  int64_t cohorts, int swept, double lr, double decay, int root, int threads) {
   return guarded([&] {
-    const Runs runs(size, runs_, terms, cohorts);
     const auto redo = [&](auto kind) {
       const decltype(kind) rule{
           floats_of(values), floats_of(mean), floats_of(second), floats_of(gradient),
           floats_of(before), float(lr),       float(decay),      load<TermsOf<float>>(terms)};
-      if ((runs.last - runs.first) * kRunCost > size && fg_can_step_young()) {
-        sweep(rule, runs, size, threads);
+      if (swept) {
+        sweep(rule, {places, terms, cohorts}, size, 0, threads);
       } else {
-        redo_on_threads(rule, runs, threads);
+        redo_on_threads(rule, {size, places, terms, cohorts}, threads);
       }
     };
     if (mean && !gradient) {  // Adam, and Adamax.

@@ -13,12 +13,6 @@ struct Operands {
   float* states[3];
   float sign, decay, constants[5];
 
-  [[gnu::always_inline]] void prefetch(int64_t i, int state_count) const {
-    __builtin_prefetch(values + i);
-    __builtin_prefetch(gradient + i);
-    for (int k = 0; k < state_count; ++k) __builtin_prefetch(states[k] + i);
-  }
-
   [[gnu::always_inline]] float slope(int64_t i) const {
     const float plain = sign * gradient[i], decayed = __builtin_fmaf(values[i], decay, plain);
     return decay != 0 ? decayed : plain;
@@ -29,8 +23,6 @@ struct Operands {
 template <bool Amsgrad>
 struct Adam : Operands {
   static constexpr int kTerms = 2;
-
-  [[gnu::always_inline]] void prefetch(int64_t i) const { Operands::prefetch(i, 2 + Amsgrad); }
 
   template <bool Tail>
   [[gnu::always_inline]] void step(int64_t i, float rate, float debiasing, float) const {
@@ -51,8 +43,6 @@ struct Adam : Operands {
 struct Adagrad : Operands {
   static constexpr int kTerms = 1;
 
-  [[gnu::always_inline]] void prefetch(int64_t i) const { Operands::prefetch(i, 1); }
-
   template <bool Tail>
   [[gnu::always_inline]] void step(int64_t i, float rate, float, float) const {
     const float g = slope(i), sum = states[0][i] = __builtin_fmaf(g, g, states[0][i]);
@@ -64,8 +54,6 @@ struct Adagrad : Operands {
 template <bool Foreach>
 struct Asgd : Operands {
   static constexpr int kTerms = 3 - Foreach;
-
-  [[gnu::always_inline]] void prefetch(int64_t i) const { Operands::prefetch(i, 1); }
 
   template <bool Tail>
   [[gnu::always_inline]] void step(int64_t i, float rate, float mu, float kept) const {
@@ -84,20 +72,11 @@ struct Asgd : Operands {
 struct Quotient : Operands {
   static constexpr int kTerms = 2;
 
-  [[gnu::always_inline]] void prefetch(int64_t i) const { Operands::prefetch(i, 1); }
-
   template <bool Tail>
   [[gnu::always_inline]] void step(int64_t i, float rate, float debiasing, float) const {
     values[i] += rate * gradient[i] / (states[0][i] / debiasing + constants[0]);
   }
 };
-
-template <class Rule>
-void step_all(const Rule& rule, const Runs& runs, int64_t tail, int threads) {
-  const int64_t body = runs.size - tail;
-  sweep(rule, runs, body, threads);
-  sweep_span<true>(rule, runs, body, runs.size);
-}
 
 }  // namespace
 }  // namespace flexgrad
@@ -113,8 +92,8 @@ int fg_can_step_young() {
 }
 
 int fg_step_young(FgTensor values, FgTensor gradient, FgTensor first, FgTensor second,
-                  FgTensor third, int64_t size, FgTensor runs_, const float* terms, int64_t cohorts,
-                  int rule, const float* constants, int64_t tail, int threads) {
+                  FgTensor third, int64_t size, FgTensor patterns, const float* terms,
+                  int64_t cohorts, int rule, const float* constants, int64_t tail, int threads) {
   return guarded([&] {
     Operands operands{floats_of(values),
                       floats_of(gradient),
@@ -123,14 +102,22 @@ int fg_step_young(FgTensor values, FgTensor gradient, FgTensor first, FgTensor s
                       constants[1],
                       {}};
     std::copy_n(constants + 2, 5, operands.constants);
-    const Runs runs(size, runs_, terms, cohorts);
+    const auto step = [&](auto kind) {
+      sweep(kind, {patterns, terms, cohorts}, size, tail, threads);
+    };
     switch (rule) {
-      case 0: return step_all(Adam<false>{operands}, runs, tail, threads);
-      case 1: return step_all(Adam<true>{operands}, runs, tail, threads);
-      case 2: return step_all(Adagrad{operands}, runs, tail, threads);
-      case 3: return step_all(Asgd<false>{operands}, runs, tail, threads);
-      case 4: return step_all(Asgd<true>{operands}, runs, tail, threads);
-      case 5: return step_all(Quotient{operands}, runs, tail, threads);
+      case 0:
+        return step(Adam<false>{operands});
+      case 1:
+        return step(Adam<true>{operands});
+      case 2:
+        return step(Adagrad{operands});
+      case 3:
+        return step(Asgd<false>{operands});
+      case 4:
+        return step(Asgd<true>{operands});
+      case 5:
+        return step(Quotient{operands});
     }
   });
 }

@@ -4,6 +4,7 @@ import io
 import subprocess
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from resize_support import ELEMENTWISE, Anchored, snapshot, step, train
 from torch import nn, optim
 
 import flexgrad as fg
-from flexgrad.kernels.young import redo_young_
+from flexgrad.kernels.young import list_patterns, redo_young_
 from flexgrad.resize import pieces
 from flexgrad.resize.ages import AGES
 
@@ -267,8 +268,9 @@ def test_the_native_loop_skips_runs_that_are_out_of_range(size):
         [[-1, 2, 1], [0, 2**31 - 1, 1], [0, 1, 2], [0, 1, -1], [3, 2, 1], [size - 1, 2, 1]]
     )
     terms = np.array([[1, 2], [0, 0]])
-    assert redo_young_((values, ones, ones, None), lambda: runs, terms, 1.0, True)
-    assert not redo_young_((values, ones[:5], ones, None), lambda: runs, terms, 1.0, True)
+    places = SimpleNamespace(runs=runs, patterns=list_patterns(runs, size, 2))
+    assert redo_young_((values, ones, ones, None), places, terms, 1.0, True)
+    assert not redo_young_((values, ones[:5], ones, None), places, terms, 1.0, True)
     assert values.tolist() == [0, 0, 0, 0.5, 0.5] + [0] * (size - 5)
 
 

@@ -1,14 +1,13 @@
 """The CPU loops that give young entries their own age. They are never traced.
 
-Each row of `runs()` is an offset in memory, a count and a cohort, in order of offset. `terms` has
-a column for each cohort, and its first is that of the old entries. A loop does nothing, and
-returns False or None, unless its tensors are float32 on the CPU with one dense layout.
+`terms` has a column for each cohort, and its first is that of the old entries. A loop does nothing,
+and returns False or None, unless its tensors are float32 on the CPU with one dense layout.
 """
 
 import struct
 from collections.abc import Callable, Sequence
 from enum import IntEnum
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -17,13 +16,25 @@ from torch import Tensor
 from .._torch import can_skip_dispatcher
 from .native import _library, bind, describe
 
-_redo_young = bind("fg_redo_young", "TTTTTlTTlddii")
+_list_patterns = bind("fg_list_patterns", "TlTl")
+_redo_young = bind("fg_redo_young", "TTTTTlTTliddii")
 _redo_averaged = bind("fg_redo_averaged", "TTTlTTli")
 _copy_young = bind("fg_copy_young", "TTlTTli")
 _step_young = bind("fg_step_young", "TTTTTlTTliTli")
 _CAN_STEP = bool(_library.fg_can_step_young())
+_RUN_COST = 8  # In entries of a sweep.
 
-Runs = Callable[[], Tensor]
+
+class Places(Protocol):
+    """Where the young entries are. A loop asks only for the form that it needs."""
+
+    @property
+    def runs(self) -> Tensor:
+        """Rows of an offset in memory, a count and a cohort, in order of offset."""
+
+    @property
+    def patterns(self) -> Tensor:
+        """What `list_patterns` makes of the runs."""
 
 
 class Rule(IntEnum):
@@ -37,6 +48,15 @@ class Rule(IntEnum):
     QUOTIENT = 5  # Then eps. Only the last move of a step, on (values, numerator, spread).
 
 
+def list_patterns(runs: Tensor, size: int, cohorts: int) -> Tensor:
+    """The runs by cache line, for the loops that sweep over all `size` entries."""
+    runs = _rows(runs, 3)
+    room = min(4 * len(runs), size // 16 + len(runs) // 4) + 3
+    patterns = runs.new_empty(room, 7)
+    _list_patterns(describe(patterns), size, describe(runs), cohorts)
+    return patterns
+
+
 def can_step(tensors: Sequence[Any]) -> bool:
     """Whether `step_` takes these tensors, and any others that elementwise ops make of them."""
     return _CAN_STEP and all(isinstance(t, Tensor) for t in tensors) and _fit(tensors)
@@ -45,7 +65,7 @@ def can_step(tensors: Sequence[Any]) -> bool:
 def step_(
     rule: Rule,
     tensors: Sequence[Any],
-    runs: Tensor,
+    places: Places,
     terms: Any,
     constants: Sequence[float],
     lanes: int,
@@ -55,18 +75,17 @@ def step_(
     The entries past the last multiple of `lanes` round as in torch's scalar loop.
     """
     count = 2 + {Rule.ADAM: 2, Rule.AMSGRAD: 3}.get(rule, 1)
-    memory = (
-        _CAN_STEP and len(tensors) == count and _memory([*tensors, None, None][:5], lambda: runs)
-    )
-    numbers = struct.pack("7f", *constants, *[0] * (7 - len(constants)))
-    if not _run(_step_young, memory, terms, rule, numbers, tensors[0].numel() % max(lanes, 1)):
+    if not (_CAN_STEP and len(tensors) == count and _fit(tensors)):
         raise RuntimeError("A parameter or its state changed its layout during `step`.")
+    numbers = struct.pack("7f", *constants, *[0] * (7 - len(constants)))
+    operands, tail = [*tensors, None, None][:5], tensors[0].numel() % max(lanes, 1)
+    _run(_step_young, operands, _rows(places.patterns, 7), terms, rule, numbers, tail)
     torch.autograd.graph.increment_version([tensors[0], *tensors[2:]])
 
 
 def redo_young_(
     tensors: Sequence[Tensor | None],
-    runs: Runs,
+    places: Places,
     terms: np.ndarray,
     lr: float,
     root: bool,
@@ -80,47 +99,50 @@ def redo_young_(
     `(mean + gain * (gradient + decay * before)) / (scale * spread + shift)`, where `spread` is
     `second` or its root.
     """
-    memory = tensors[2] is not None and _memory([*tensors, before], runs)
-    return _run(_redo_young, memory, terms, lr, decay, root)
+    values, operands = tensors[0], [*tensors, before]
+    if values is None or tensors[2] is None or not _fit([t for t in operands if t is not None]):
+        return False
+    swept = _CAN_STEP and len(places.runs) * _RUN_COST > values.numel()
+    where = _rows(places.patterns, 7) if swept else _rows(places.runs, 3)
+    _run(_redo_young, operands, where, terms, swept, lr, decay, root)
+    return True
 
 
-def redo_averaged_(tensors: tuple[Tensor, Tensor, Tensor], runs: Runs, terms: np.ndarray) -> bool:
+def redo_averaged_(
+    tensors: tuple[Tensor, Tensor, Tensor], places: Places, terms: np.ndarray
+) -> bool:
     """`tensors` is (values, average, gradient), and `terms` has the rows (a, b, c, mu).
 
     The values become `new = values + a * values + b * gradient`, and their average
     `c * (average - mu[0] * values) + mu * new`.
     """
-    return _run(_redo_averaged, _memory(tensors, runs), terms)
+    if fits := _fit(tensors):
+        _run(_redo_averaged, tensors, _rows(places.runs, 3), terms)
+    return fits
 
 
-def copy_runs(values: Tensor, runs: Runs, cohorts: int) -> Tensor | None:
+def copy_runs(values: Tensor, places: Places, cohorts: int) -> Tensor | None:
     """A tensor that is set only within the runs, so that its other pages are never touched."""
     if not _fit([values]):
         return None
     copy = torch.empty_like(values)
-    return copy if _run(_copy_young, _memory([copy, values], runs), [[0] * cohorts]) else None
+    _run(_copy_young, [copy, values], _rows(places.runs, 3), [[0] * cohorts])
+    return copy
 
 
-def _memory(operands: Sequence[Tensor | None], runs: Runs) -> list[Any] | None:
-    """A loop's first arguments, which end with the runs."""
-    values = operands[0]
-    if values is None or not _fit([tensor for tensor in operands if tensor is not None]):
-        return None
-    stretches = runs()
-    if stretches.shape[1:] != (3,):
-        return None
-    stretches = stretches.to("cpu", torch.int32).contiguous()
-    return [*(None if t is None else describe(t) for t in operands), values.numel(), stretches]
+def _rows(rows: Tensor, width: int) -> Tensor:
+    """Raises unless the native code can read them as records of `width` numbers."""
+    return rows.to("cpu", torch.int32).contiguous().view(len(rows), width)
 
 
-def _run(loop: Callable[..., None], memory: Any, terms: Any, *options: Any) -> bool:
-    if not (memory and len(terms[0])):
-        return False
-    table = np.zeros((4, len(terms[0])), np.float32)
+def _run(
+    loop: Callable[..., None], operands: Sequence[Any], where: Tensor, terms: Any, *options: Any
+) -> None:
+    table = np.zeros((4, max(len(terms[0]), 1)), np.float32)
     table[: len(terms)] = terms
-    where = describe(memory[-1]), table.tobytes("F"), table.shape[1]
-    loop(*memory[:-1], *where, *options, torch.get_num_threads())
-    return True
+    memory = [None if t is None else describe(t) for t in operands]
+    young = describe(where), table.tobytes("F"), table.shape[1]
+    loop(*memory, operands[0].numel(), *young, *options, torch.get_num_threads())
 
 
 def _fit(tensors: Sequence[Tensor]) -> bool:

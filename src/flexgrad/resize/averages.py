@@ -61,7 +61,7 @@ def correct(
     operands = param, average, gradient
     if not param.numel():  # A rank may hold no entry.
         return
-    if before.values is None and redo_averaged_(operands, lambda: plan.runs, terms):
+    if before.values is None and redo_averaged_(operands, plan, terms):
         return
     table = torch.from_numpy(terms).to(torch.promote_types(param.real.dtype, torch.float32))
     table = table.to(param.device)

@@ -26,7 +26,7 @@ def remember(algorithm: str, group: Group, param: Tensor, state: State) -> Befor
     if not (decays and algorithm in ("Adagrad", "NAdam")):
         return None
     plan = plan_for(state, param)
-    copy = copy_runs(local(param), lambda: plan.runs, len(plan.births))
+    copy = copy_runs(local(param), plan, len(plan.births))
     return plan.copies(param) if copy is None else copy
 
 
@@ -54,7 +54,7 @@ def correct(
     if param.numel() and (
         gradient.is_sparse
         or isinstance(before, list)
-        or not redo_young_(operands, lambda: plan.runs, terms, lr, formula.root, before, decay)
+        or not redo_young_(operands, plan, terms, lr, formula.root, before, decay)
     ):
         before = plan.copies(before) if isinstance(before, Tensor) else before
         table = torch.from_numpy(terms).to(_wide(param)).to(param.device)

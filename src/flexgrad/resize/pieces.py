@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._torch import local
+from ..kernels.young import list_patterns
 from ..tensor.shards import own_part
 from .ages import AGES, any_along, labels_at, labels_in_use
 from .states import State
@@ -97,6 +98,10 @@ class Plan:
         runs = [bounds[:-1].int() * width, bounds.diff().int() * width, self._cohorts(labels)]
         young = labels.nonzero().flatten()
         return torch.stack([column.index_select(0, young) for column in runs], 1)
+
+    @cached_property
+    def patterns(self) -> Tensor:
+        return list_patterns(self.runs, math.prod(self.shape), len(self.births))
 
     def sparse_piece(self, indices: Tensor) -> Piece:
         """The young entries among those of a coalesced sparse gradient."""

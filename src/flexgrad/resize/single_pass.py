@@ -87,13 +87,13 @@ def _step(
         key = rule, id(group), float(state["step"].add_(1)), plan.births.tobytes()
         if rule == Rule.QUOTIENT:
             *operands, terms, eps = QUOTIENTS[algorithm](group, param, state, plan.ages(state))
-            step_(rule, [param, *operands], plan.runs, terms, (1, 0, eps), lanes)
+            step_(rule, [param, *operands], plan, terms, (1, 0, eps), lanes)
         else:
             if key not in shared or algorithm == "ASGD":  # Its rates are part of the state.
                 shared[key] = _NUMBERS[algorithm](group, state, plan)
             terms, constants = shared[key]
             constants = -1 if group["maximize"] else 1, *constants
-            step_(rule, tensors, plan.runs, terms, constants, lanes)
+            step_(rule, tensors, plan, terms, constants, lanes)
         corrections.retire(algorithm, group, param, state, plan)
 
     return step
