@@ -69,7 +69,7 @@ class WordConvolution {
     for_each_tile<kWordColumns>(
         micro_.pack_word_panel, ceil_div(shape_.out_channels, height), threads,
         [&](const Tile& tile, int64_t part) {
-          const auto [first, count] = tile.pixels;
+          const int64_t first = tile.pixels.first, count = tile.pixels.count;
           const int64_t top = tile.group * shape_.out_channels + part * height;
           const auto ahead = [&](int64_t pixels) {
             return out_.at(lesser(first + pixels, shape_.output_pixels() - 1), top);
