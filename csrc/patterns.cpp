@@ -1,6 +1,8 @@
 // Turns runs of young entries into patterns.
 #include "patterns.h"
 
+#include <stdexcept>
+
 namespace flexgrad {
 namespace {
 
@@ -34,7 +36,8 @@ class PatternWriter {
 
  private:
   void reopen(int64_t line) {
-    if (out_ < end_) *out_++ = open_;
+    if (out_ == end_) throw std::length_error("patterns");
+    *out_++ = open_;
     open_ = {int32_t(line), {}, {}};
   }
 

@@ -315,6 +315,7 @@ void check_young(int64_t size) {
   const int64_t room = std::min(4 * runs[3], size / 16 + runs[3] / 4) + 3;
   const Matrix<int32_t> patterns(room, 7, true), wrong(room, 7, true);
   CHECK(fg_list_patterns(patterns, size, runs, kCohorts) == kOk);
+  CHECK(fg_list_patterns(Matrix<int32_t>(1, 7, true), size, runs, kCohorts) == kOutOfMemory);
   for (int swept = 0; swept <= fg_can_step_young(); ++swept) {
     const auto redo = [&](FgTensor to, FgTensor gradient, FgTensor before) {
       return fg_redo_young(to, mean, ones, gradient, before, size,

@@ -51,6 +51,7 @@ class Rule(IntEnum):
 def list_patterns(runs: Tensor, size: int, cohorts: int) -> Tensor:
     """The runs by cache line, for the loops that sweep over all `size` entries."""
     runs = _rows(runs, 3)
+    # A run adds four patterns at most. A line takes one, plus one per four runs that end in it.
     room = min(4 * len(runs), size // 16 + len(runs) // 4) + 3
     patterns = runs.new_empty(room, 7)
     _list_patterns(describe(patterns), size, describe(runs), cohorts)
