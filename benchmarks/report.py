@@ -102,14 +102,14 @@ def middle_runs(passes: int = 3) -> dict[str, list[dict[str, float]]]:
     }
 
 
-def gain(run: dict[str, float]) -> float:
-    return run["float32"] / run["flexgrad"]
+def gain(run: dict[str, float], name: str = "flexgrad") -> float:
+    return run["float32"] / run[name]
 
 
 def ratios(runs: list[dict[str, float]], name: str) -> str:
     if name not in runs[0]:
         return ""
-    return " / ".join(f"{run['float32'] / run[name]:.3g}" for run in runs)
+    return " / ".join(f"{gain(run, name):.3g}" for run in runs)
 
 
 def peak_rates() -> list[float]:

@@ -12,8 +12,8 @@ class PatternWriter {
 
   void add(Run run) {
     const int64_t stop = int64_t{run.start} + run.count;
-    for (done_ = std::max<int64_t>(done_, run.start); done_ < stop;) {
-      const int64_t line = done_ / kLine, lane = done_ % kLine, left = stop - done_;
+    for (int64_t at = std::max<int64_t>(done_, run.start); at < stop; at = done_) {
+      const int64_t line = at / kLine, lane = at % kLine, left = stop - at;
       if (line != open_.line) move_to(line);
       int slot = 0;
       while (slot < Pattern::kSlots && open_.lanes[slot] &&
@@ -23,8 +23,7 @@ class PatternWriter {
       const int64_t count = lesser(left, kLine - lane);
       open_.lanes[slot] |= low_bits(count) << lane;
       open_.cohorts[slot] = run.cohort;
-      done_ += count == kLine ? left - left % kLine : count;
-      covered_ = ceil_div(done_, kLine);
+      done_ = at + (count == kLine ? left - left % kLine : count);
     }
   }
 
@@ -42,12 +41,13 @@ class PatternWriter {
   }
 
   void move_to(int64_t line) {
-    if (covered_ < line) reopen(covered_);  // The lines between are old.
+    const int64_t covered = std::max<int64_t>(ceil_div(done_, kLine), 1);
+    if (covered < line) reopen(covered);  // The lines between are old.
     reopen(line);
   }
 
   Pattern *out_, *end_, open_{};
-  int64_t done_ = 0, covered_ = 1;
+  int64_t done_ = 0;
 };
 
 }  // namespace

@@ -167,15 +167,9 @@ void redo_runs(const Rule rule, const Runs runs) {
   const Terms taken = in_all_lanes(runs.terms_of(0));
   for (const Run* run = runs.first; run < runs.last; ++run) {
     switch (run->count) {
-      case 1:
-        run = redo_short<1>(rule, runs, run);
-        break;
-      case 2:
-        run = redo_short<2>(rule, runs, run);
-        break;
-      case 3:
-        run = redo_short<3>(rule, runs, run);
-        break;
+      case 1: run = redo_short<1>(rule, runs, run); break;
+      case 2: run = redo_short<2>(rule, runs, run); break;
+      case 3: run = redo_short<3>(rule, runs, run); break;
     }
     if (run == runs.last) return;
     if (!runs.fits(*run)) continue;

@@ -106,18 +106,12 @@ int fg_step_young(FgTensor values, FgTensor gradient, FgTensor first, FgTensor s
       sweep(kind, {patterns, terms, cohorts}, size, tail, threads);
     };
     switch (rule) {
-      case 0:
-        return step(Adam<false>{operands});
-      case 1:
-        return step(Adam<true>{operands});
-      case 2:
-        return step(Adagrad{operands});
-      case 3:
-        return step(Asgd<false>{operands});
-      case 4:
-        return step(Asgd<true>{operands});
-      case 5:
-        return step(Quotient{operands});
+      case 0: return step(Adam<false>{operands});
+      case 1: return step(Adam<true>{operands});
+      case 2: return step(Adagrad{operands});
+      case 3: return step(Asgd<false>{operands});
+      case 4: return step(Asgd<true>{operands});
+      case 5: return step(Quotient{operands});
     }
   });
 }

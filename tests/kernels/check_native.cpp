@@ -284,7 +284,7 @@ void check_bop(int64_t rows, int64_t depth, int64_t length) {
 
 // Runs of young entries, of one short length or of any. Every number is exact in float32.
 void check_young(int64_t size) {
-  constexpr int kCohorts = 7;  // More than one pattern holds.
+  constexpr int kCohorts = 7;  // More than fit in one pattern.
   float table[kCohorts][4];
   for (int k = 0; k < kCohorts; ++k) {
     table[k][0] = table[k][1] = 1 << k, table[k][2] = k, table[k][3] = k / 8.0;
@@ -341,7 +341,10 @@ void check_young(int64_t size) {
                          kCohorts, rule, constants, size % 8, threads());
   };
   if (fg_can_step_young()) {
-    for (int rule = 0; rule < 6; ++rule) CHECK(step(start.copy(), rule, wrong) == kOk);
+    for (int rule = 0; rule < 6; ++rule) {
+      CHECK(step(start.copy(), rule, patterns) == kOk);
+      CHECK(step(start.copy(), rule, wrong) == kOk);
+    }
     check([&](FgTensor to) { return step(to, 3, patterns); },
           [](float x, float m, const float* t, bool) { return x * t[2] + t[0] * m; });
     check([&](FgTensor to) { return step(to, 5, patterns); },
